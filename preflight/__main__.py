@@ -1,0 +1,5 @@
+"""Lets ``python -m preflight`` stand for the command."""
+
+from preflight.cli.main import main
+
+main()
