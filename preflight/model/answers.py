@@ -1,0 +1,40 @@
+"""What comes back from a probe."""
+
+from typing import Generic, TypeVar
+
+from preflight.model.record import Record, Word
+
+R = TypeVar("R")
+
+
+class Ending(Word):
+    RAISED = "raised"
+    HUNG = "hung"
+    """It was killed at its deadline."""
+    CRASHED = "crashed"
+    NOT_STARTED = "not_started"
+
+
+class Failure(Record):
+    ending: Ending
+    message: str
+    stack: tuple[str, ...] = ()
+    """Python frames, innermost first."""
+
+
+class Answer(Record, Generic[R], kw_only=True):
+    """A probe's value, or else its failure."""
+
+    value: R | None = None
+    failure: Failure | None = None
+    output: str = ""
+    """What it and its children printed. Of a long output, the start and the end."""
+    duration_s: float = 0.0
+
+    @property
+    def evidence(self) -> tuple[str, ...]:
+        """Lines for a finding: why it failed, where it stood, and the last that it printed."""
+        if self.failure is None:
+            return ()
+        printed = [line for line in self.output.splitlines() if line.strip()]
+        return (self.failure.message, *self.failure.stack[:12], *printed[-5:])

@@ -1,0 +1,53 @@
+"""Figures beyond a single measurement, which the report draws."""
+
+from preflight.model.record import Record
+
+
+class SweepPoint(Record):
+    size_bytes: int
+    busbw_gbps: float
+
+
+class Sweep(Record, tag="sweep"):
+    """Bus bandwidth in GB/s against message size."""
+
+    points: tuple[SweepPoint, ...]
+
+
+class PeerRate(Record):
+    peer: str
+    busbw_gbps: float
+
+
+class PeerRates(Record, tag="peer_rates"):
+    """The best bus bandwidth in GB/s between the result's node and each partner that it had."""
+
+    rates: tuple[PeerRate, ...]
+
+
+class Rung(Record):
+    silent_s: float
+    survived: bool
+
+
+class Ladder(Record, tag="ladder"):
+    """Connections from the result's node to ``peer``, each left silent for another length."""
+
+    peer: str
+    rungs: tuple[Rung, ...]
+
+
+class Row(Record):
+    cells: tuple[str, ...]
+    differs: bool = False
+
+
+class Table(Record, tag="table"):
+    """Things side by side, such as a topology file and the machine."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[Row, ...]
+
+
+Detail = Sweep | PeerRates | Ladder | Table

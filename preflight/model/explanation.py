@@ -1,0 +1,92 @@
+"""What ``preflight explain`` concludes from logs."""
+
+from preflight.model.record import Record, Word
+
+
+class Cause(Word):
+    NONE = "none"
+    """The logs show no failure."""
+    UNKNOWN = "unknown"
+    """They show a failure, and do not establish its cause."""
+    COLLECTIVE_MISMATCH = "collective-mismatch"
+    STRAGGLER_RANK = "straggler-rank"
+    COLLECTIVE_TIMEOUT = "collective-timeout"
+    STORE_TIMEOUT = "store-timeout"
+    STORE_UNREACHABLE = "store-unreachable"
+    PORT_IN_USE = "port-in-use"
+    RENDEZVOUS_CLOSED = "rendezvous-closed"
+    NAME_RESOLUTION = "name-resolution"
+    WRONG_INTERFACE = "wrong-interface"
+    PEER_UNREACHABLE = "peer-unreachable"
+    SHM_TOO_SMALL = "shm-too-small"
+    MEMLOCK_LIMIT = "memlock-limit"
+    OPEN_FILES_LIMIT = "open-files-limit"
+    IB_TRANSPORT_ERROR = "ib-transport-error"
+    DUPLICATE_GPU = "duplicate-gpu"
+    INVALID_DEVICE = "invalid-device"
+    NO_GPU = "no-gpu"
+    ARCH_MISMATCH = "arch-mismatch"
+    DRIVER_MISMATCH = "driver-mismatch"
+    FABRIC_MANAGER = "fabric-manager"
+    GPU_HARDWARE = "gpu-hardware"
+    NCCL_VERSION_MISMATCH = "nccl-version-mismatch"
+    TOPO_FILE = "topo-file"
+    CUDA_OOM = "cuda-oom"
+    HOST_OOM = "host-oom"
+    DISK_FULL = "disk-full"
+    USER_EXCEPTION = "user-exception"
+    LOW_BANDWIDTH = "low-bandwidth"
+    WRONG_RESULTS = "wrong-results"
+
+
+class AtFault(Word):
+    CLUSTER = "cluster"
+    """Machines, their system software or the network."""
+    SETUP = "setup"
+    """How the job is launched: its flags, variables, image or container limits."""
+    JOB = "job"
+    """Its code or data."""
+    UNKNOWN = "unknown"
+
+
+class Evidence(Record, kw_only=True):
+    file: str
+    line: int
+    text: str
+    writers: int = 1
+    """How many processes said the same."""
+
+
+class BenchmarkVerdict(Record, kw_only=True):
+    """One run of nccl-tests. Bandwidths are out-of-place, in GB/s."""
+
+    collective: str | None
+    ranks: int | None
+    rows: int
+    peak_busbw: float | None
+    completed: bool
+    file: str
+    line: int
+    verdict: str
+    """``pass``, ``slow``, ``suspect``, ``wrong``, ``failed`` or ``not judged``."""
+    summary: str
+    floor: float | None = None
+    floor_source: str | None = None
+
+
+class Explanation(Record, kw_only=True):
+    cause: Cause
+    ranks: tuple[int, ...] = ()
+    """Global ranks where the fault began. Empty when all fail alike, or the logs do not say."""
+    hosts: tuple[str, ...] = ()
+    summary: str
+    fix: str = ""
+    at_fault: AtFault | None = None
+    confirm: str | None = None
+    """The command that would confirm the cause, or clear the cluster."""
+    evidence: tuple[Evidence, ...] = ()
+    benchmarks: tuple[BenchmarkVerdict, ...] = ()
+    xids: tuple[int, ...] = ()
+    sxids: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What else the reader should know. None of it is the cause."""

@@ -1,0 +1,60 @@
+"""What a node publishes about itself."""
+
+from preflight.model.gpu import GpuFacts
+from preflight.model.network import NetworkFacts, RdmaFacts, Setting
+from preflight.model.record import Record, Word
+
+
+class Software(Record, kw_only=True):
+    """The stack under test. A part that is absent is None."""
+
+    preflight: str | None = None
+    python: str | None = None
+    kernel: str | None = None
+    torch: str | None = None
+    cuda: str | None = None
+    nccl: str | None = None
+    net_plugin: str | None = None
+
+
+class Names(Record, kw_only=True):
+    hostname: str = ""
+    fqdn: str = ""
+    """The name that torchrun would hand to the peers."""
+
+
+class Facts(Record, kw_only=True):
+    names: Names = Names()
+    software: Software = Software()
+    gpu: GpuFacts = GpuFacts()
+    network: NetworkFacts = NetworkFacts()
+    rdma: RdmaFacts = RdmaFacts()
+    settings: tuple[Setting, ...] = ()
+    """Network and GPU settings only: never the whole environment, or a secret."""
+
+
+class NodeState(Word):
+    REPORTED = "reported"
+    MISSING = "missing"
+    LOST = "lost"
+
+
+class Contact(Record, kw_only=True):
+    """What node 0 learnt from talking to a node."""
+
+    round_trip_s: float
+    """The time that the node took to write a value to the store and read it back."""
+    clock_offset_s: float = 0.0
+    """How far its clock is ahead of node 0's."""
+    clock_error_s: float = 0.0
+
+
+class NodeRecord(Record, kw_only=True):
+    rank: int
+    host: str
+    """Names the node in results and findings; unique in a run."""
+    machine: str
+    """The scheduler's name for what the node runs on, else the host."""
+    state: NodeState = NodeState.REPORTED
+    facts: Facts = Facts()
+    contact: Contact | None = None

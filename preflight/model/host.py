@@ -1,0 +1,31 @@
+"""What the host allows a process of the job."""
+
+from preflight.model.record import Record
+
+
+class Space(Record, kw_only=True):
+    """A folder that the job needs."""
+
+    path: str
+    free_bytes: int | None = None
+    total_bytes: int | None = None
+    free_inodes: int | None = None
+    """None on a file system that keeps no count."""
+    error: str | None = None
+    """Why it could not be used."""
+    hung_s: float | None = None
+    """How long it went without answering."""
+
+
+class Limit(Record):
+    """A resource limit. None is unlimited."""
+
+    soft: int | None
+    hard: int | None
+
+
+class ProcessLimits(Record, kw_only=True):
+    locked_bytes: Limit
+    open_files: Limit
+    may_lock_freely: bool = False
+    """It holds CAP_IPC_LOCK, to which the locked-memory limit does not apply."""

@@ -1,0 +1,40 @@
+"""This node's place in the run."""
+
+from preflight.model.record import Record
+from preflight.model.settings import Endpoint, NodeCount
+
+
+class LocalTask(Record, kw_only=True):
+    """One of several copies of the command that a launcher started on this node."""
+
+    rank: int = 0
+    size: int | None = 1
+
+
+class Identity(Record, kw_only=True):
+    host: str
+    machine: str
+    rank: int | None = 0
+    """None when node 0 hands out the ranks."""
+    nnodes: NodeCount = NodeCount(1, 1)
+    endpoint: Endpoint = Endpoint("127.0.0.1", 0)
+    """Port 0 stands for any free port, which only a lone node can use."""
+    hosts: tuple[str, ...] = ()
+    """The nodes' names by rank, where they are known beforehand."""
+    run_id: str | None = None
+    launcher: str | None = None
+    processes_per_node: int | None = None
+    """How many processes the job will start here, each wanting a GPU of its own."""
+    static_rendezvous: bool = False
+    """The job is known to meet at a fixed address, so it never looks up its peers' names."""
+    agent_store: bool = False
+    """torchrun's agent already serves a store on the endpoint."""
+    attempt: str = ""
+    """Tells a launcher's restarts and steps apart within one run id."""
+    task: LocalTask = LocalTask()
+
+    @property
+    def one_machine(self) -> bool:
+        """No other machine takes part, so loopback is a sound choice."""
+        host = self.endpoint.host
+        return self.nnodes.maximum == 1 or host in ("localhost", "::1") or host.startswith("127.")

@@ -1,0 +1,58 @@
+"""The config file's ``[limits]`` and ``[expect]`` tables."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from preflight.model.record import Record
+
+Positive = Annotated[float, Meta(gt=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+Count = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+
+
+class Limits(Record, kw_only=True):
+    slow_warn: Share = 0.8
+    """A node or link under this share of its siblings' median warns."""
+    slow_fail: Share = 0.5
+    """Under this share, it fails."""
+    clock_warn_s: Positive = 2.0
+    """A clock this far from the others' warns."""
+    clock_fail_s: Positive = 15.0
+    """This far, it fails: torchrun takes a heartbeat that is 15 s old for a dead node."""
+    xid_window_hours: Positive = 24.0
+    """How far back a kernel log's Xid counts as recent."""
+    check_deadline_s: Positive = 60.0
+    """The deadline of a check that sets none of its own."""
+    shm_fail_mib: Amount = 16.0
+    """Less free /dev/shm than this fails. One NCCL segment takes about 10 MB."""
+    shm_per_gpu_mib: Amount = 64.0
+    """With two GPUs or more, less free /dev/shm than this for each fails."""
+    shm_warn_mib: Amount = 512.0
+    """Less free /dev/shm than this warns, since data loaders pass their batches through it."""
+    memlock_mib: Amount = 1024.0
+    """With RDMA ports in use, a locked-memory limit under this fails."""
+    open_files: Count | None = None
+    """An open-file limit under this fails. Unset, it follows from the number of ranks."""
+    disk_paths: tuple[str, ...] = ()
+    """Folders that the job writes, such as the one for checkpoints."""
+    disk_free_gib: Amount = 1.0
+    """The free space that each of ``disk_paths`` needs."""
+    data_paths: tuple[str, ...] = ()
+    """Folders that the job only reads."""
+    disk_answer_s: Annotated[float, Meta(gt=0, le=25)] = 10.0
+    """A folder that takes longer than this to answer counts as hung."""
+
+
+class Expect(Record, kw_only=True):
+    """What every node should have, so that a pool that is wrong all over fails."""
+
+    gpus: Count | None = None
+    """GPUs on each node. ``--gpus`` overrides it."""
+    gpu_model: str | None = None
+    """Part of the name that nvidia-smi prints, in any case."""
+    rdma_ports: Count | None = None
+    """Active ports that NCCL can use, not counting those for storage or management."""
+    rdma_rate_gbit: Positive | None = None
+    """The rate of each of those ports, in Gb/s."""

@@ -1,0 +1,27 @@
+"""What raw TCP between two nodes showed."""
+
+from preflight.model.record import Record, Word
+
+
+class Target(Record):
+    """A node's listener."""
+
+    host: str
+    address: str
+    port: int
+
+
+class Trouble(Word):
+    TIMED_OUT = "timed out"
+    REFUSED = "was refused"
+    NO_ROUTE = "found no route"
+    BROKE = "broke off"
+    WRONG_NODE = "reached another node"
+    STALLED = "stalled"
+
+
+class Dial(Record, kw_only=True):
+    trouble: Trouble | None = None
+    took_s: float = 0.0
+    largest_packet_bytes: int | None = None
+    """After a stall, the largest IP packet that made the round trip, where it was searched for."""

@@ -1,0 +1,29 @@
+"""The config file's ``[history]`` and ``[webhook]`` tables."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from preflight.model.record import Record
+
+
+class HistoryConfig(Record, kw_only=True):
+    keep_runs: Annotated[int, Meta(ge=1)] = 400
+    """How many runs of each profile and device ``history/`` keeps. The oldest go first."""
+    keep_days: Annotated[float, Meta(gt=0, le=36500)] | None = None
+    """Runs older than this go too. Unset, age does not matter."""
+    keep_mib: Annotated[float, Meta(gt=0)] = 2048.0
+    """The most disk that the runs of each profile and device take. The latest always stays."""
+    compare_runs: Annotated[int, Meta(ge=0)] = 30
+    """How many of the latest runs a new one is compared with. 0 turns the comparison off."""
+    slowdown_warn: Annotated[float, Meta(gt=0, lt=1)] = 0.15
+    """A node that is this share below its own median warns."""
+
+
+class WebhookConfig(Record, kw_only=True):
+    url: str | None = None
+    """A Slack-compatible incoming webhook. It is a secret: prefer ``PREFLIGHT_WEBHOOK_URL``."""
+    when: Literal["always", "not-pass"] = "always"
+    """``not-pass`` posts only failed and incomplete runs."""
+    timeout_s: Annotated[float, Meta(gt=0, le=60)] = 5.0
+    """The longest that a run waits for the webhook."""

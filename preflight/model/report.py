@@ -1,0 +1,91 @@
+"""The report of one run, as ``report.json`` holds it."""
+
+from datetime import datetime
+
+from preflight.model.comparison import Comparison
+from preflight.model.facts import NodeRecord, Software
+from preflight.model.record import Record, Word
+from preflight.model.results import STATUS_ORDER, Finding, Result, Status
+
+SCHEMA = 1
+
+
+class Verdict(Word):
+    PASS = "pass"
+    FAIL = "fail"
+    INCOMPLETE = "incomplete"
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.INCOMPLETE: 3}[self]
+
+
+class CheckReport(Record, kw_only=True):
+    id: str
+    status: Status
+    """The worst of its results."""
+    results: tuple[Result, ...] = ()
+    title: str = ""
+    """What holds when it passes."""
+    duration_s: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """How long it took. Nodes work side by side, so that is the slowest one's time."""
+        return self.duration_s or max((result.duration_s for result in self.results), default=0.0)
+
+    def alike(self) -> list[list[Result]]:
+        """The results, worst first, grouped where they say the same."""
+        groups: dict[object, list[Result]] = {}
+        for result in self.results:
+            key = (result.status, result.summary, result.measurements, result.engine)
+            groups.setdefault(key, []).append(result)
+        return sorted(groups.values(), key=lambda group: STATUS_ORDER[group[0].status])
+
+
+class Report(Record, kw_only=True):
+    schema: int = SCHEMA
+    run_id: str
+    verdict: Verdict
+    profile: str
+    device: str
+    started_at: datetime
+    duration_s: float
+    nodes: tuple[NodeRecord, ...]
+    checks: tuple[CheckReport, ...]
+    """In the order in which they run."""
+    findings: tuple[Finding, ...]
+    """Root cause first."""
+    bad_nodes: tuple[str, ...]
+    """Machines, not hosts."""
+    stack: Software = Software()
+    """The software that was tested, as the writing node has it."""
+    written_by: str = ""
+    """The host that wrote this: node 0, or a node that could not reach it."""
+    joined_after_s: float | None = None
+    """When the last node had joined and finished its node checks."""
+    strict: bool = False
+    notes: tuple[str, ...] = ()
+    """What a reader should know about the run itself, such as that no GPU was tested."""
+    comparison: Comparison | None = None
+    """With the earlier runs in ``history/``, where any can be compared."""
+
+    def machines(self) -> dict[str, str]:
+        """The machine of each host."""
+        return {node.host: node.machine for node in self.nodes}
+
+
+class Conclusion(Record, kw_only=True):
+    """The end of a report, small enough for node 0 to send to every node."""
+
+    verdict: Verdict
+    findings: tuple[Finding, ...] = ()
+    """The first few, root cause first."""
+    more_findings: int = 0
+    bad_nodes: tuple[str, ...] = ()
+    node_count: int = 1
+    duration_s: float = 0.0
+    notes: tuple[str, ...] = ()
+    report_path: str | None = None
+    """The HTML report on ``written_by``, or None when it could not be written."""
+    written_by: str = ""
