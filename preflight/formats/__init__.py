@@ -1,0 +1,1 @@
+"""Pure readers of other programs' files and output."""
