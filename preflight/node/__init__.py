@@ -1,0 +1,1 @@
+"""Typed facts about this machine, from NVML and a movable root."""

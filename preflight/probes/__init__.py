@@ -1,0 +1,1 @@
+"""Active work, each piece in a child process that can be killed."""

@@ -1,0 +1,59 @@
+"""Puts one GPU under load, and watches its clocks and its PCIe link meanwhile."""
+
+from collections import Counter
+
+from preflight.model.gpu import Slowdown
+from preflight.model.gpu_work import Burn
+from preflight.model.settings import Device
+from preflight.node.nvml import Nvml
+from preflight.probes.cuda_devices import take_device
+from preflight.probes.gpu_workloads import Workloads
+from preflight.probes.probe import Probe
+
+
+class BurnGpu(Probe[Burn]):
+    device: Device
+    gpu_uuid: str
+    board_uuid: str
+    """Differs for a MIG instance, whose clocks and link are those of its GPU."""
+    seconds: float
+
+    def run(self) -> Burn:
+        import torch
+
+        torch.set_num_threads(1)
+        watch = _Watch(self.board_uuid)
+        work = Workloads(take_device(self.device, self.gpu_uuid))
+        to_gpu, memory, to_host = work.copy()
+        matmul = work.multiply_for(self.seconds, watch.look)
+        # Marginal silicon fails when it is hot.
+        work.multiply_exactly()
+        tested = work.fill_memory()
+        return Burn(
+            rates={"matmul": matmul, "memory": memory, "to_gpu": to_gpu, "to_host": to_host},
+            memory_tested_bytes=tested,
+            wrong=tuple(work.wrong[:10]),
+            slowdowns=watch.lasting_slowdowns(),
+            pcie_width=watch.pcie_width,
+        )
+
+
+class _Watch:
+    def __init__(self, uuid: str) -> None:
+        self._nvml = Nvml()
+        self._nvml.call("nvmlInit")
+        self._handle = self._nvml.ask("nvmlDeviceGetHandleByUUID", uuid)
+        self._looks = 0
+        self._slowdowns: Counter[Slowdown] = Counter()
+        self.pcie_width: int | None = None
+
+    def look(self) -> None:
+        if self._handle:
+            self._looks += 1
+            self._slowdowns.update(self._nvml.slowdowns(self._handle))
+            width = self._nvml.ask("nvmlDeviceGetCurrPcieLinkWidth", self._handle)
+            self.pcie_width = max(self.pcie_width or 0, width or 0) or None
+
+    def lasting_slowdowns(self) -> tuple[Slowdown, ...]:
+        """A sound GPU also reports a hardware slowdown for a moment when its clocks change."""
+        return tuple(s for s in Slowdown if self._slowdowns[s] >= max(self._looks / 2, 1))

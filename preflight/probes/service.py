@@ -1,0 +1,71 @@
+"""What a probe's child does: run each probe that it is sent, and answer."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import pkgutil
+import traceback
+from typing import Any
+
+from preflight.model.answers import Ending, Failure
+from preflight.model.record import Record
+from preflight.probes import session
+from preflight.probes.channel import Channel
+from preflight.probes.probe import Request, probe_for
+
+NAME = "probes"
+
+
+class Call(Record):
+    request: Request
+    store: session.StoreAddress | None = None
+
+
+class Returned(Record, tag=True):
+    value: Any = None
+    failure: Failure | None = None
+
+
+def load() -> None:
+    """Imports torch and the probes, so that no child has to.
+
+    A module that can't be imported is left for the probe that needs it, which reports why.
+    """
+    job_threads = os.environ.get("OMP_NUM_THREADS")
+    # Otherwise the import leaves a second thread, and forking is no longer safe.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    package = importlib.import_module(str(__package__))
+    probes = [f"{__package__}.{module.name}" for module in pkgutil.iter_modules(package.__path__)]
+    for name in ["torch.distributed", *probes]:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    if job_threads is None:
+        del os.environ["OMP_NUM_THREADS"]
+    else:
+        os.environ["OMP_NUM_THREADS"] = job_threads
+
+
+def serve(channel: Channel) -> None:
+    while True:
+        call: Call = channel.receive(Call)
+        if call.store is not None:
+            session.keep(call.store)
+        try:
+            answer = Returned(probe_for(call.request).run())
+        except Exception as error:
+            answer = Returned(failure=_failure(error))
+        # NCCL prints through C's buffers.
+        ctypes.CDLL(None).fflush(None)
+        channel.send(answer)
+
+
+def _failure(error: Exception) -> Failure:
+    frames = reversed(traceback.extract_tb(error.__traceback__)[1:])
+    # c10d appends its C++ frames to the message.
+    text = str(error).partition("\nException raised from")[0].strip()
+    return Failure(
+        Ending.RAISED,
+        f"{type(error).__name__}: {text}"[:4000].encode(errors="replace").decode(),
+        tuple(f'File "{frame.filename}", line {frame.lineno} in {frame.name}' for frame in frames),
+    )

@@ -1,0 +1,33 @@
+"""What a probe's child process holds between probes.
+
+Probes that are run under one session name share a child, one after another, so the first can
+leave a listener, a process group or a running program for the next. A session ends when it is
+released, when one of its probes hangs, or with the run; its child's process group is then killed.
+"""
+
+from typing import TypeVar
+
+from preflight.model.record import Record
+
+T = TypeVar("T")
+
+_kept: dict[type, object] = {}
+
+
+class StoreAddress(Record):
+    """How this node reaches the run's store. It is kept for every probe of a cluster check."""
+
+    host: str
+    port: int
+    prefix: str
+
+
+def keep(thing: object) -> None:
+    _kept[type(thing)] = thing
+
+
+def find(kind: type[T]) -> T:
+    thing = _kept.get(kind)
+    if not isinstance(thing, kind):
+        raise LookupError(f"this session holds no {kind.__name__}")
+    return thing
