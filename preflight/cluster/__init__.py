@@ -1,0 +1,1 @@
+"""Who the peers are, and how they meet and take steps together."""

@@ -1,0 +1,211 @@
+"""Carries messages through a c10d store, in order, without trusting who else can write to it.
+
+Each member has a numbered run of keys in each direction. Node 0 can't wait on a thousand keys, so
+a member also appends its id to one shared key, the bell. Every value is sealed; one that is not
+is passed over, and the true one overwrites it.
+"""
+
+import hashlib
+import hmac
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+import msgspec
+
+from preflight.model.record import Record
+
+MAX_MESSAGE_BYTES = 4 * 1024 * 1024
+"""Half of what makes TCPStore reset a connection."""
+
+_ABSENT = b"\0absent"
+_QUIET = b"\n\n"
+"""Before torch 2.4, compare_set crashes on a value of under two bytes."""
+_RING = re.compile(rb"([0-9a-f]{16}) ([0-9]{1,9}) [0-9a-f]{16}\n")
+_MAX_BELL_BYTES = 1024 * 1024
+_UPWARD_KEYS = 64
+_KEPT_LETTERS = 32
+_KEYS_AT_ONCE = 64
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+class Store(Protocol):
+    """The part of torch.distributed.Store that torch 2.1 already has."""
+
+    def set(self, key: str, value: bytes) -> None: ...
+
+    def multi_set(self, keys: list[str], values: list[bytes]) -> None: ...
+
+    def get(self, key: str) -> bytes: ...
+
+    def multi_get(self, keys: list[str]) -> list[bytes]: ...
+
+    def append(self, key: str, value: bytes) -> None: ...
+
+    def compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes: ...
+
+    def delete_key(self, key: str) -> bool: ...
+
+
+class Letter(Record):
+    member: str
+    body: bytes
+
+
+class Marker(Record, kw_only=True):
+    """Shows that a store is preflight's. Clients write nothing before they have read it."""
+
+    attempt: str
+    host: str
+    run_id: str | None = None
+    signed: bool = False
+    over: bool = False
+
+
+def peek(store: Store, key: str) -> bytes | None:
+    """Reads without waiting or writing: compare_set hands back the expected value of no key."""
+    value = store.compare_set(key, _ABSENT, _ABSENT)
+    return None if value == _ABSENT else value
+
+
+class Seal:
+    """A signature with PREFLIGHT_TOKEN, and a checksum without. It binds a value to its key."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token.encode(errors="surrogateescape")
+
+    def close(self, key: str, body: bytes) -> bytes:
+        return hmac.digest(self._token, key.encode() + b"\0" + body, "sha256") + body
+
+    def open(self, key: str, value: bytes | None) -> bytes | None:
+        if value is None or len(value) > MAX_MESSAGE_BYTES + _SEAL_BYTES:
+            return None
+        body = value[_SEAL_BYTES:]
+        return body if hmac.compare_digest(self.close(key, body), value) else None
+
+
+def read_marker(store: Store, space: str, seal: Seal) -> tuple[Marker, bool] | None:
+    """The marker, and whether its seal is ours."""
+    key = f"{space}/marker"
+    value = peek(store, key)
+    try:
+        marker = msgspec.json.decode((value or b"")[_SEAL_BYTES:4096], type=Marker)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    return marker, seal.open(key, value) is not None
+
+
+def _upward(prefix: str, member: str, number: int) -> tuple[str, str]:
+    """A message's key, and the label that it is sealed to.
+
+    Keys are used in turn, which spares node 0 a round trip to delete each. A member mostly
+    replies, so it is never far ahead.
+    """
+    return f"{prefix}/up/{member}/{number % _UPWARD_KEYS}", f"{prefix}/up/{member}/{number}"
+
+
+def _ring(seal: Seal, prefix: str, member: str, number: int) -> bytes:
+    proof = seal.close(f"{prefix}/bell/{member}/{number}", b"").hex()[:16]
+    return f"{member} {number} {proof}\n".encode()
+
+
+class HubMail:
+    """Node 0's end."""
+
+    def __init__(self, store: Store, space: str, marker: Marker, seal: Seal) -> None:
+        self._store = store
+        self._space = space
+        self._prefix = f"{space}/{marker.attempt}"
+        self._seal = seal
+        self._read: dict[str, int] = {}
+        self._sent: dict[str, int] = defaultdict(int)
+        store.set(f"{self._prefix}/bell", _QUIET)
+        self.show(marker)
+
+    def show(self, marker: Marker) -> None:
+        key = f"{self._space}/marker"
+        self._store.set(key, self._seal.close(key, msgspec.json.encode(marker)))
+
+    def send(self, letters: Sequence[Letter]) -> None:
+        keys, values = [], []
+        for letter in letters:
+            self._sent[letter.member] += 1
+            keys.append(f"{self._prefix}/down/{letter.member}/{self._sent[letter.member]}")
+            values.append(self._seal.close(keys[-1], letter.body))
+        # The server refuses a request with too many keys.
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            batch = slice(start, start + _KEYS_AT_ONCE)
+            self._store.multi_set(keys[batch], values[batch])
+
+    def collect(self) -> list[Letter]:
+        # multi_get waits for a key that is absent. A true ring comes only after its letters.
+        unread = [
+            (member, number, *_upward(self._prefix, member, number))
+            for member, newest in self._answer_bell().items()
+            for number in range(self._read.get(member, 0) + 1, newest + 1)[:_UPWARD_KEYS]
+        ]
+        letters = []
+        for start in range(0, len(unread), _KEYS_AT_ONCE):
+            batch = unread[start : start + _KEYS_AT_ONCE]
+            values = self._store.multi_get([key for _, _, key, _ in batch])
+            for (member, number, _, label), value in zip(batch, values, strict=True):
+                body = self._seal.open(label, value)
+                if body is not None and number == self._read.get(member, 0) + 1:
+                    self._read[member] = number
+                    letters.append(Letter(member, body))
+        return letters
+
+    def _answer_bell(self) -> dict[str, int]:
+        """A ring that is lost is made up for by the member's next, within a tick."""
+        key = f"{self._prefix}/bell"
+        rings = peek(self._store, key) or _QUIET
+        for _ in range(8):
+            if len(rings) > _MAX_BELL_BYTES:
+                self._store.set(key, _QUIET)
+                rings = rings[-_MAX_BELL_BYTES:]
+                break
+            now = rings if rings == _QUIET else self._store.compare_set(key, rings, _QUIET)
+            if now == _QUIET:
+                break
+            rings = now
+        newest: dict[str, int] = defaultdict(int)
+        for ring in _RING.finditer(rings):
+            member, number = ring[1].decode(), int(ring[2])
+            if hmac.compare_digest(ring[0], _ring(self._seal, self._prefix, member, number)):
+                newest[member] = max(newest[member], number)
+        return newest
+
+
+class MemberMail:
+    """A member's end. A client is serial, so the one that waits is not the one that sends."""
+
+    def __init__(
+        self, sending: Store, waiting: Store, prefix: str, member: str, seal: Seal
+    ) -> None:
+        self._sending = sending
+        self._waiting = waiting
+        self._prefix = prefix
+        self._member = member
+        self._seal = seal
+        self._sent = 0
+        self._read = 0
+
+    def send(self, body: bytes) -> None:
+        self._sent += 1
+        key, label = _upward(self._prefix, self._member, self._sent)
+        self._sending.set(key, self._seal.close(label, body))
+        ring = _ring(self._seal, self._prefix, self._member, self._sent)
+        self._sending.append(f"{self._prefix}/bell", ring)
+
+    def receive(self) -> bytes:
+        """Blocks until the next message, and raises the store's error once it has closed."""
+        self._read += 1
+        key = f"{self._prefix}/down/{self._member}/{self._read}"
+        while (body := self._seal.open(key, self._waiting.get(key))) is None:
+            time.sleep(0.05)
+        # A short run is spared the round trip, and a long one does not fill the store.
+        if self._read > _KEPT_LETTERS:
+            self._waiting.delete_key(key)
+        return body

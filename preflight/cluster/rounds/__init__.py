@@ -1,0 +1,1 @@
+"""Rounds of probes that a cluster check runs, with the rounds that confirm a suspect."""

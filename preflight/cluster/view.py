@@ -1,0 +1,165 @@
+"""The cluster as a check on node 0 sees it."""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from preflight.model.answers import Answer
+from preflight.model.facts import NodeRecord
+from preflight.model.record import Record
+from preflight.model.results import Result
+from preflight.model.settings import Device
+from preflight.probes.group import Seat
+from preflight.probes.probe import Probe, Request, request_for, typed_answer
+
+R = TypeVar("R")
+
+
+class Task(Record):
+    host: str
+    request: Request
+
+
+class Step(Record, kw_only=True):
+    """Probes that run at the same time, under one deadline."""
+
+    tasks: tuple[Task, ...]
+    deadline_s: float
+    session: str | None = None
+
+
+class NodeLostError(Exception):
+    """A node of the step fell silent, so the others' answers say nothing about them.
+
+    Checks let it pass: the plugin then runs the check again with the nodes that are left.
+    """
+
+
+class Steps(Protocol):
+    """Node 0's means to have the nodes work."""
+
+    def take(self, step: Step) -> Sequence[Answer[Any]]: ...
+
+    def release(self, session: str) -> None: ...
+
+    def results(self, check_id: str) -> Mapping[str, Result]: ...
+
+    def note(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Cluster:
+    members: tuple[NodeRecord, ...]
+    """The live nodes that passed the check's prerequisites, by rank."""
+    nodes: tuple[NodeRecord, ...]
+    """Every node of the run, sound or not."""
+    device: Device
+    steps: Steps
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return tuple(node.host for node in self.members)
+
+    def run(
+        self,
+        tasks: Sequence[tuple[str, Probe[R]]],
+        *,
+        deadline_s: float,
+        session: str | None = None,
+    ) -> list[Answer[R]]:
+        """Runs each probe on its host, all at once, and gives the answers in the same order.
+
+        With ``session``, a host's first task runs in that session's first child, and so on.
+        """
+        if not tasks:
+            return []
+        step = Step(
+            tasks=tuple(Task(host, request_for(probe)) for host, probe in tasks),
+            deadline_s=deadline_s,
+            session=session,
+        )
+        answers = self.steps.take(step)
+        return [typed_answer(task[1], answer) for task, answer in zip(tasks, answers, strict=True)]
+
+    def on(
+        self, probes: Mapping[str, Probe[R]], *, deadline_s: float, session: str | None = None
+    ) -> dict[str, Answer[R]]:
+        """Runs one probe on each of the given hosts."""
+        answers = self.run(list(probes.items()), deadline_s=deadline_s, session=session)
+        return dict(zip(probes, answers, strict=True))
+
+    def on_each(
+        self, probe: Probe[R], *, deadline_s: float, session: str | None = None
+    ) -> dict[str, Answer[R]]:
+        """Runs the same probe on every member."""
+        return self.on(dict.fromkeys(self.hosts, probe), deadline_s=deadline_s, session=session)
+
+    def in_groups(
+        self,
+        groups: Sequence[Sequence[NodeRecord]],
+        probe_for: Callable[[Seat], Probe[R]],
+        *,
+        deadline_s: float,
+        ranks_per_node: int | None = None,
+        session: str | None = None,
+    ) -> list[list[tuple[str, Answer[R]]]]:
+        """Forms a process group of each list of nodes, all at once.
+
+        A node gives one rank for each GPU, or one on ``cpu``, unless ``ranks_per_node`` is set.
+        For each group, the result holds every rank's host and answer, in rank order.
+        """
+        seated = [self._seat(group, ranks_per_node, deadline_s) for group in groups]
+        tasks = [(host, probe_for(seat)) for group in seated for host, seat in group]
+        answers = iter(self.run(tasks, deadline_s=deadline_s, session=session))
+        return [[(host, next(answers)) for host, _ in group] for group in seated]
+
+    def group_deadline_s(self, node_count: int) -> float:
+        """Time for a sound group to form and do a small collective."""
+        if self.device is Device.CPU:
+            return 8.0 + node_count / 8
+        return 45.0 + node_count / 4
+
+    def release(self, session: str) -> None:
+        """Ends the session's children on every node."""
+        self.steps.release(session)
+
+    def results(self, check_id: str) -> Mapping[str, Result]:
+        """An earlier check's results, by host."""
+        return self.steps.results(check_id)
+
+    def failed(self, check_id: str) -> set[str]:
+        """The hosts on which an earlier check failed, or could not be run."""
+        results = self.results(check_id)
+        return {host for host, result in results.items() if result.status.stops_dependants}
+
+    def note(self, text: str) -> None:
+        """Tells the operator what a long check is doing."""
+        self.steps.note(text)
+
+    def _seat(
+        self, nodes: Sequence[NodeRecord], ranks_per_node: int | None, timeout_s: float
+    ) -> list[tuple[str, Seat]]:
+        places: list[tuple[str, str | None]] = []
+        for node in nodes:
+            if self.device is Device.CPU:
+                places += [(node.host, None)] * (ranks_per_node or 1)
+            else:
+                gpus = [gpu.uuid for gpu in node.facts.gpu.devices[:ranks_per_node]]
+                # A node with no GPU keeps a rank, which fails, so it can't pass by its absence.
+                places += [(node.host, gpu) for gpu in gpus] or [(node.host, None)]
+        name = f"group-{uuid.uuid4().hex[:12]}"
+        return [
+            (
+                host,
+                Seat(
+                    group=name,
+                    rank=rank,
+                    size=len(places),
+                    device=self.device,
+                    gpu_uuid=gpu,
+                    timeout_s=timeout_s,
+                ),
+            )
+            for rank, (host, gpu) in enumerate(places)
+        ]
