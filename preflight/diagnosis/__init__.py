@@ -1,0 +1,1 @@
+"""Pure judgement: who is at fault, reference values and log causes."""

@@ -1,0 +1,1 @@
+"""Judgements of bandwidth: floors, siblings and who is slow."""

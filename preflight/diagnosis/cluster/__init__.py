@@ -1,0 +1,1 @@
+"""Judgements across nodes: who met, who differs, and which paths work."""

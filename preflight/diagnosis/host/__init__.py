@@ -1,0 +1,1 @@
+"""Judgements of a host's resources and settings."""

@@ -1,0 +1,1 @@
+"""Names the cause of a failure from the logs that it left."""

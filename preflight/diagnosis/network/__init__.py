@@ -1,0 +1,1 @@
+"""Judgements of one node's interfaces, name and RDMA ports."""

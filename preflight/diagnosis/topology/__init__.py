@@ -1,0 +1,1 @@
+"""Judgements of NCCL's topology and graph files."""

@@ -1,0 +1,137 @@
+"""From findings to the root cause, the bad nodes, the verdict and the exit code."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from preflight.model.catalogue import STORE_CHECK
+from preflight.model.facts import NodeRecord, NodeState
+from preflight.model.report import CheckReport, Conclusion, Report, Verdict
+from preflight.model.results import STATUS_ORDER, Finding, Kind, Scope, Severity, Status
+from preflight.model.settings import Settings
+
+_JUDGED = (Status.FAIL, Status.WARN, Status.PASS)
+_EVIDENCE_LINES = 40
+_SENT_FINDINGS = 8
+
+
+def settle(report: Report) -> Report:
+    """The report with its findings merged and ordered, and its bad nodes and verdict worked out."""
+    tested = {
+        check.id: {result.node for result in check.results if result.status in _JUDGED}
+        for check in report.checks
+    }
+    place = {check.id: number for number, check in enumerate(report.checks)}
+    findings = sorted(
+        _merged(report.findings, tested),
+        key=lambda f: (STATUS_ORDER[f.severity.status], place.get(f.check, len(place))),
+    )
+    return replace(
+        report,
+        findings=tuple(findings),
+        bad_nodes=_bad_nodes(findings, report.nodes, tested),
+        verdict=_verdict(report.checks, findings, report.strict),
+    )
+
+
+def exit_code(report: Report, settings: Settings, *, signalled: bool) -> int:
+    """The job starts when this is 0, so after a signal it never is."""
+    if signalled:
+        return report.verdict.exit_code or Verdict.INCOMPLETE.exit_code
+    counted = {
+        f.kind for f in report.findings if settings.strict or f.severity is not Severity.WARN
+    }
+    if settings.report_only or (settings.fail_on and counted.isdisjoint(settings.fail_on)):
+        return 0
+    return report.verdict.exit_code
+
+
+def conclusion_of(report: Report, report_path: str | None) -> Conclusion:
+    machines = {node.host: node.machine for node in report.nodes}
+
+    def shown(host: str) -> str:
+        machine = machines.get(host, host)
+        return host if machine == host.partition("#")[0] else f"{host} (on {machine})"
+
+    absent = sum(node.state is NodeState.MISSING for node in report.nodes)
+    first = report.findings[:_SENT_FINDINGS]
+    return Conclusion(
+        verdict=report.verdict,
+        findings=tuple(
+            replace(f, nodes=tuple(map(shown, f.nodes)), devices=f.devices[:16], links=())
+            for f in first
+        ),
+        more_findings=len(report.findings) - len(first),
+        bad_nodes=report.bad_nodes,
+        node_count=len(report.nodes) - (absent if report.verdict is Verdict.PASS else 0),
+        duration_s=report.duration_s,
+        notes=report.notes,
+        report_path=report_path,
+        written_by=report.written_by,
+    )
+
+
+def _merged(findings: Iterable[Finding], tested: dict[str, set[str]]) -> Iterable[Finding]:
+    alike: dict[object, list[Finding]] = defaultdict(list)
+    for f in findings:
+        alike[f.check, f.severity, f.scope, f.cause or f.summary].append(f)
+    for group in alike.values():
+        check, scope = group[0].check, group[0].scope
+        everyone = tested.get(check, set())
+        named = {host for finding in group for host in finding.nodes}
+        if scope is Scope.LINK:
+            yield from dict.fromkeys(group)
+        elif (
+            scope is Scope.NODE and len(everyone) > 1 and everyone <= named and check != STORE_CHECK
+        ):
+            yield replace(_one(group), scope=Scope.CLUSTER)
+        else:
+            equal: dict[object, list[Finding]] = defaultdict(list)
+            for finding in group:
+                equal[finding.summary, finding.kind].append(finding)
+            yield from map(_one, equal.values())
+
+
+def _one(findings: Sequence[Finding]) -> Finding:
+    first = findings[0]
+    variations: dict[str, str] = {}
+    for other in findings[1:]:
+        where = ", ".join(other.nodes[:3])
+        for text, own in ((other.summary, first.summary), (other.fix, first.fix)):
+            if text != own:
+                variations.setdefault(text, f"{where}: {text}")
+    evidence = first.evidence
+    if evidence and any(other.evidence != evidence for other in findings) and first.nodes:
+        evidence = (f"{first.nodes[0]}: {evidence[0]}", *evidence[1:])
+    return replace(
+        first,
+        nodes=tuple(dict.fromkeys(host for finding in findings for host in finding.nodes)),
+        devices=tuple(dict.fromkeys(device for finding in findings for device in finding.devices)),
+        evidence=(*evidence, *list(variations.values())[:_EVIDENCE_LINES]),
+    )
+
+
+def _bad_nodes(
+    findings: Iterable[Finding], nodes: Sequence[NodeRecord], tested: dict[str, set[str]]
+) -> tuple[str, ...]:
+    singled_out = {
+        host
+        for finding in findings
+        if finding.severity is Severity.FAIL
+        and finding.scope is Scope.NODE
+        # With no other node to show a better one, a setting would be as wrong on a replacement.
+        and (finding.kind is not Kind.CONFIG or len(tested.get(finding.check, ())) > 1)
+        for host in finding.nodes
+    }
+    return tuple(dict.fromkeys(node.machine for node in nodes if node.host in singled_out))
+
+
+def _verdict(checks: Sequence[CheckReport], findings: Sequence[Finding], strict: bool) -> Verdict:
+    statuses = {result.status for check in checks for result in check.results}
+    statuses.update(finding.severity.status for finding in findings)
+    if Status.FAIL in statuses or (strict and Status.WARN in statuses):
+        return Verdict.FAIL
+    if statuses & {Status.ERROR, Status.BLOCKED} or statuses <= {Status.SKIP}:
+        return Verdict.INCOMPLETE
+    return Verdict.PASS
