@@ -1,0 +1,1 @@
+"""What people and programs read: HTML, terminal, JUnit, metrics and history."""

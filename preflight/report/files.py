@@ -1,0 +1,60 @@
+"""The files that a run leaves in ``--out``."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from preflight.model.report import Report
+from preflight.report import atomic
+from preflight.report.junit import to_junit
+from preflight.report.metrics import to_metrics
+from preflight.report.page import to_html
+from preflight.report.saved import to_json
+
+_Renderer = Callable[[Report], bytes]
+VIEWS: dict[str, _Renderer] = {
+    "metrics.prom": to_metrics,
+    "junit.xml": to_junit,
+    "report.html": to_html,
+}
+
+
+def write_report(report: Report, out: Path, *, own: bool = False) -> Path:
+    """Writes the report in every format and returns the page's path. Raises OSError.
+
+    ``own`` is for a node that could not reach node 0, and must not overwrite node 0's files.
+    """
+    stem = f"report-{atomic.safe_name(report.written_by)}" if own else "report"
+    views = {f"{stem}.html": to_html} if own else VIEWS
+    write_files(report, out, {f"{stem}.json": _indented_json, **views})
+    return out / f"{stem}.html"
+
+
+def _indented_json(report: Report) -> bytes:
+    return msgspec.json.format(to_json(report), indent=1) + b"\n"
+
+
+def write_files(report: Report, out: Path, files: Mapping[str, _Renderer]) -> None:
+    """Writes each file that it can, and then raises the first error."""
+    out.mkdir(parents=True, exist_ok=True)
+    errors: list[Exception] = []
+    for name, render in files.items():
+        try:
+            atomic.write(out / name, render(report))
+        except Exception as error:  # Raised below, once no file holds an earlier verdict.
+            errors.append(error)
+            _withdraw(out / name)
+    if errors:
+        raise errors[0]
+
+
+def _withdraw(path: Path) -> None:
+    """An earlier run's pass must not stand in for a result that could not be written."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, 0)

@@ -1,0 +1,107 @@
+"""``metrics.prom``, in the text format that node_exporter's textfile collector reads.
+
+Importing prometheus_client pulls in an HTTP server and TLS, which would slow every run's start.
+The tests read this file back with that library's parser and with promtool.
+"""
+
+import math
+from collections import Counter
+
+from preflight.model.facts import NodeState
+from preflight.model.report import Report, Verdict
+from preflight.model.results import Severity, Status
+from preflight.report.wording import inert
+
+_HELP = {
+    "verdict": "1 for the verdict of the latest run. A run in progress is incomplete.",
+    "run_start_timestamp_seconds": "When the latest run started.",
+    "run_duration_seconds": "How long the latest run took.",
+    "root_cause_info": "The first finding of a run that did not pass.",
+    "nodes": "Nodes by state.",
+    "bad_nodes": "Machines that a failure singles out.",
+    "node_bad": "1 for a machine that a failure singles out, 0 for the others in the run.",
+    "findings": "Findings by severity.",
+    "check_status": "1 for the worst status that the check had on any node.",
+    "check_duration_seconds": "How long the check took.",
+    "bus_bandwidth_bytes_per_second": "The bus bandwidth that the check measured.",
+    "bus_bandwidth_floor_bytes_per_second": "The bus bandwidth that the machine was held to.",
+    "measurement": "Any other figure that a check measured, in the unit of its label.",
+}
+
+
+class _Gauges:
+    def __init__(self, report: Report) -> None:
+        self._run = _labels(profile=report.profile, device=report.device)
+        self._series: dict[str, dict[str, float]] = {name: {} for name in _HELP}
+
+    def add(self, metric: str, value: float, /, **labels: str) -> None:
+        """One repeated series voids the whole file, so nodes on one machine give their lowest."""
+        if math.isfinite(value):
+            key = f"{self._run},{_labels(**labels)}" if labels else self._run
+            series = self._series[metric]
+            series[key] = min(float(value), series.get(key, math.inf))
+
+    def text(self) -> str:
+        lines = []
+        for name, series in self._series.items():
+            if series:
+                lines.append(f"# HELP preflight_{name} {_HELP[name]}")
+                lines.append(f"# TYPE preflight_{name} gauge")
+                lines += [
+                    f"preflight_{name}{{{key}}} {value:.15g}" for key, value in series.items()
+                ]
+        return "\n".join(lines) + "\n"
+
+
+def to_metrics(report: Report) -> bytes:
+    gauges = _Gauges(report)
+    _add_run(gauges, report)
+    _add_checks(gauges, report)
+    return gauges.text().encode()
+
+
+def _add_run(gauges: _Gauges, report: Report) -> None:
+    for verdict in Verdict:
+        gauges.add("verdict", report.verdict is verdict, verdict=verdict)
+    gauges.add("run_start_timestamp_seconds", report.started_at.timestamp())
+    gauges.add("run_duration_seconds", report.duration_s)
+    if report.verdict is not Verdict.PASS and report.findings:
+        root = report.findings[0]
+        gauges.add("root_cause_info", 1, check=root.check, kind=root.kind, cause=root.cause)
+    states = Counter(node.state for node in report.nodes)
+    for state in NodeState:
+        gauges.add("nodes", states[state], state=state)
+    bad = set(report.bad_nodes)
+    gauges.add("bad_nodes", len(bad))
+    for node in report.nodes:
+        if node.machine in bad or node.state is NodeState.REPORTED:
+            gauges.add("node_bad", node.machine in bad, machine=node.machine)
+    severities = Counter(finding.severity for finding in report.findings)
+    for severity in Severity:
+        gauges.add("findings", severities[severity], severity=severity)
+
+
+def _add_checks(gauges: _Gauges, report: Report) -> None:
+    machines = report.machines()
+    for check in report.checks:
+        for status in Status:
+            gauges.add("check_status", check.status is status, check=check.id, status=status)
+        gauges.add("check_duration_seconds", check.seconds, check=check.id)
+        for result in check.results:
+            for each in result.measurements:
+                where = {"check": check.id, "machine": machines.get(result.node, result.node)}
+                if (each.name, each.unit) != ("busbw", "GB/s"):
+                    gauges.add("measurement", each.value, name=each.name, unit=each.unit, **where)
+                    continue
+                where["engine"] = result.engine or ""
+                gauges.add("bus_bandwidth_bytes_per_second", each.value * 1e9, **where)
+                if each.limit is not None:
+                    gauges.add("bus_bandwidth_floor_bytes_per_second", each.limit * 1e9, **where)
+
+
+def _labels(**labels: str) -> str:
+    return ",".join(f'{name}="{_escaped(value)}"' for name, value in labels.items())
+
+
+def _escaped(value: str) -> str:
+    return inert(value).replace("\\", "\\\\").replace('"', '\\"')

@@ -1,0 +1,106 @@
+"""Every check with its figures and its results, and where the time went."""
+
+from collections import defaultdict
+from statistics import median
+
+from preflight.model.record import Record
+from preflight.model.report import CheckReport, Report
+from preflight.model.results import Measurement, Result, Status
+from preflight.report.page.labels import ranges
+from preflight.report.wording import about, figure, number, shortened
+
+_TROUBLED_ROWS = 40
+_SOUND_ROWS = 16
+_FIGURES = 12
+_BARS = 12
+
+
+class Figure(Record):
+    """One measurement over all the nodes that were held to the same limit."""
+
+    name: str
+    value: str
+    limit: str
+    source: str
+
+
+class Entry(Record):
+    check: CheckReport
+    summary: str
+    figures: list[Figure]
+    results: list[tuple[str, Result]]
+    rest: str
+
+
+class Bar(Record):
+    label: str
+    seconds: float
+    percent: float
+
+
+def of(report: Report) -> list[Entry]:
+    return [_entry(check) for check in report.checks]
+
+
+def times(report: Report) -> list[Bar]:
+    """The longest first. They need not add up, since some checks overlap."""
+    spent = [(check.id, check.seconds) for check in report.checks]
+    if report.joined_after_s:
+        spent.append(("start, node checks and joining", report.joined_after_s))
+    longest = sorted((item for item in spent if item[1] >= 0.05), key=lambda item: -item[1])
+    return [
+        Bar(label, seconds, round(100 * seconds / max(report.duration_s, longest[0][1]), 1))
+        for label, seconds in longest[:_BARS]
+    ]
+
+
+def _entry(check: CheckReport) -> Entry:
+    groups = check.alike()
+    sound = [group for group in groups if group[0].status is Status.PASS]
+    others = [group for group in groups if group[0].status is not Status.PASS]
+    shown, rest = others[:_TROUBLED_ROWS], []
+    if hidden := sum(map(len, others[_TROUBLED_ROWS:])):
+        rest.append(f"{hidden:,} more did not pass.")
+    if len(sound) <= _SOUND_ROWS:
+        shown += sound
+    else:
+        rest.append(
+            f"Passed on {ranges(r.node for r in check.results if r.status is Status.PASS)}."
+        )
+    summary = ""
+    if groups:
+        first = groups[0][0]
+        same = [result.node for result in check.results if result.summary == first.summary]
+        summary = about(
+            same if len(same) < len(check.results) else (), shortened(first.summary, 300)
+        )
+    return Entry(
+        check=check,
+        summary=summary,
+        figures=_figures(check),
+        results=[(ranges(result.node for result in group), group[0]) for group in shown],
+        rest=" ".join([*rest, "The JSON report has every node's result."] if rest else []),
+    )
+
+
+def _figures(check: CheckReport) -> list[Figure]:
+    groups: dict[tuple[str, str, float | None, str | None], list[Measurement]] = defaultdict(list)
+    for result in check.results:
+        for each in result.measurements:
+            groups[each.name, each.unit, each.limit, each.limit_source].append(each)
+    return [
+        Figure(
+            name=name,
+            value=_spread([each.value for each in group], unit),
+            limit="" if limit is None else figure(limit, unit),
+            source=source or "",
+        )
+        for (name, unit, limit, source), group in list(groups.items())[:_FIGURES]
+    ]
+
+
+def _spread(values: list[float], unit: str) -> str:
+    if number(min(values)) == number(max(values)):
+        return figure(values[0], unit)
+    middle = f", median {number(median(values))}" if len(values) > 2 else ""
+    return f"{number(min(values))} to {figure(max(values), unit)}{middle}"

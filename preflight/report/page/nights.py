@@ -1,0 +1,78 @@
+"""The comparison with earlier runs."""
+
+from collections import defaultdict
+from datetime import datetime
+
+from preflight.model.comparison import Comparison, TrackRecord, Trend
+from preflight.model.record import Record
+from preflight.model.report import Report
+
+_WIDTH, _HEIGHT, _MARGIN = 140, 28, 4
+"""A spark line's size in the template."""
+_OPEN_TRENDS = 12
+_TRENDS = 2100
+"""Two figures for each of 1,024 nodes, and the cluster's."""
+_POINTS = 30
+
+
+class Spark(Record):
+    trend: Trend
+    points: str
+    last: tuple[int, int]
+    limit_y: int | None
+    change: str
+
+
+class Nights(Record):
+    comparison: Comparison
+    repeaters: list[TrackRecord]
+    last_tested: list[tuple[datetime | None, list[str]]]
+    """The longest untested first."""
+    sparks: list[Spark]
+    folded_sparks: list[Spark]
+
+
+def of(report: Report) -> Nights | None:
+    comparison = report.comparison
+    if comparison is None:
+        return None
+    tested: dict[datetime | None, list[str]] = defaultdict(list)
+    for record in comparison.machines:
+        tested[record.last_tested_at].append(record.machine)
+    trends = sorted(
+        (trend for trend in comparison.trends if trend.values),
+        key=lambda trend: (not trend.slow, bool(trend.machine), _share(trend)),
+    )
+    sparks = [_spark(trend) for trend in trends[:_TRENDS]]
+    repeaters = [record for record in comparison.machines if record.fails_repeatedly]
+    return Nights(
+        comparison=comparison,
+        repeaters=sorted(repeaters, key=lambda record: -record.failures),
+        last_tested=sorted(tested.items(), key=lambda item: item[0].timestamp() if item[0] else 0),
+        sparks=sparks[:_OPEN_TRENDS],
+        folded_sparks=sorted(sparks[_OPEN_TRENDS:], key=lambda spark: spark.trend.machine),
+    )
+
+
+def _share(trend: Trend) -> float:
+    return trend.values[-1] / trend.median if trend.median else 1.0
+
+
+def _spark(trend: Trend) -> Spark:
+    values = trend.values[-_POINTS:]
+    # The scale spans at least a fifth of the value, so that ordinary noise looks flat.
+    high = max(values)
+    low = min(*values, 0.8 * high, trend.limit or high)
+
+    def y(value: float) -> int:
+        return round(_MARGIN + (high - value) / (high - low or 1) * (_HEIGHT - 2 * _MARGIN))
+
+    step = (_WIDTH - 2 * _MARGIN) / max(len(values) - 1, 1)
+    points = [(round(_MARGIN + place * step), y(value)) for place, value in enumerate(values)]
+    return Spark(
+        trend=trend,
+        points=" ".join(f"{x},{y}" for x, y in points),
+        last=points[-1],
+        limit_y=y(trend.limit) if trend.limit else None,
+        change=f"{round(100 * (_share(trend) - 1)):+d}%" if trend.median else "",
+    )

@@ -1,0 +1,91 @@
+"""``report.json``: writing it, and reading what any release wrote."""
+
+import codecs
+import contextlib
+import json
+import re
+from datetime import timezone
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from preflight.formats.text import UnreadableError, decode
+from preflight.model.details import Detail
+from preflight.model.report import SCHEMA, Report
+
+_MAX_BYTES = 1024**3
+
+
+class _Head(msgspec.Struct):
+    schema: int
+
+
+def to_json(report: Report) -> bytes:
+    try:
+        return msgspec.json.encode(report)
+    except UnicodeEncodeError:
+        # Python keeps bytes that are not UTF-8, as in a variable's value, as lone surrogates.
+        text = json.dumps(msgspec.to_builtins(report), ensure_ascii=False)
+        return re.sub("[\ud800-\udfff]", "\ufffd", text).encode()
+
+
+def read(path: Path) -> bytes:
+    """Raises FileNotFoundError, or UnreadableError for any other trouble."""
+    chunks: list[bytes] = []
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(_MAX_BYTES // 32):
+                chunks.append(chunk)
+                if len(chunks) > 32:
+                    raise UnreadableError("is over 1 GiB, which no report should be")
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise UnreadableError(f"can't be read: {error.strerror}") from error
+    return b"".join(chunks)
+
+
+def as_utf8(data: bytes) -> bytes:
+    """Undoes what an editor or PowerShell's ``>`` did to the encoding."""
+    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return decode(data).encode()
+    return data
+
+
+def from_json(data: bytes) -> Report:
+    """The report, without the fields that this release does not know. Raises UnreadableError."""
+    data = as_utf8(data)
+    if not data.strip():
+        raise UnreadableError("is empty")
+    try:
+        schema = msgspec.json.decode(data, type=_Head).schema
+    except msgspec.ValidationError as error:
+        raise UnreadableError('is not a preflight report: it has no "schema" number') from error
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UnreadableError(f"is damaged, or is not JSON: {error}") from error
+    if schema > SCHEMA:
+        raise UnreadableError(
+            f"has schema {schema}, and this release reads up to {SCHEMA}; upgrade cluster-preflight"
+        )
+    try:
+        report = _decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UnreadableError(f"is damaged, or is not a preflight report: {error}") from error
+    if report.started_at.tzinfo is None:
+        return replace(report, started_at=report.started_at.replace(tzinfo=timezone.utc))
+    return report
+
+
+def _decode(data: bytes) -> Report:
+    try:
+        return msgspec.json.decode(data, type=Report)
+    except msgspec.ValidationError:
+        # A later release may draw a new sort of detail without changing the schema.
+        known = [detail.__struct_config__.tag for detail in get_args(Detail)]
+        whole = msgspec.json.decode(data)
+        with contextlib.suppress(KeyError, TypeError, AttributeError):
+            for result in (result for check in whole["checks"] for result in check["results"]):
+                result["details"] = [d for d in result.get("details", ()) if d["type"] in known]
+        return msgspec.convert(whole, Report)

@@ -1,0 +1,91 @@
+"""Posting the verdict to a Slack-compatible webhook.
+
+Whoever holds the URL can post to the channel, so no message repeats it, nor an error's own text.
+"""
+
+import json
+import threading
+
+from preflight.formats.hostlist import phrase
+from preflight.model.nightly import WebhookConfig
+from preflight.model.report import Report, Verdict
+from preflight.model.units import counted, duration
+from preflight.report.wording import elapsed, headline, inert, shortened
+
+
+def post(report: Report, config: WebhookConfig) -> str | None:
+    """Returns what went wrong, if anything did. Never raises or outlasts the config's timeout."""
+    url = (config.url or "").strip()
+    if not url or (config.when == "not-pass" and report.verdict is Verdict.PASS):
+        return None
+    problems: list[str | None] = []
+    # A socket's timeout bounds neither a name look-up nor a server that answers byte by byte.
+    sender = threading.Thread(
+        target=lambda: problems.append(_send(url, report, config.timeout_s)), daemon=True
+    )
+    try:
+        sender.start()
+    except RuntimeError:
+        return "The webhook was not posted: no thread could be started."
+    sender.join(config.timeout_s)
+    if not problems:
+        return f"The webhook gave no answer in {duration(config.timeout_s)}."
+    return problems[0] and f"The webhook was not posted: {problems[0]}."
+
+
+def _send(url: str, report: Report, timeout_s: float) -> str | None:
+    import urllib.error
+    import urllib.request as web
+
+    if not url.lower().startswith(("http://", "https://")):
+        return "its URL must start with https:// or http://"
+    # No redirect handler: it would turn the POST into a GET with no body, and call that success.
+    opener = web.OpenerDirector()
+    for handler in (web.ProxyHandler(), web.HTTPHandler(), web.HTTPSHandler()):
+        opener.add_handler(handler)
+    try:
+        body = json.dumps({"text": _message(report)}).encode()
+        request = web.Request(url, body, {"Content-Type": "application/json"})
+        request.add_header("User-Agent", "cluster-preflight")
+        with opener.open(request, timeout=timeout_s + 1) as response:
+            return None if 200 <= response.status < 300 else f"HTTP status {response.status}"
+    except urllib.error.URLError as error:
+        return _reason(error.reason)
+    except Exception as error:  # Nothing that a URL or a server does may change the run.
+        return _reason(error)
+
+
+def _reason(error: object) -> str:
+    import http.client
+    import ssl
+
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({getattr(error, 'reason', None) or 'no reason given'})"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    if isinstance(error, ValueError | http.client.InvalidURL | str):
+        return "its URL is not valid"
+    return f"the exchange failed ({type(error).__name__})"
+
+
+def _message(report: Report) -> str:
+    scope = f"{counted(len(report.nodes), 'node')} in {elapsed(report.duration_s)}"
+    run = _quoted(f"run {report.run_id}, {report.profile}, {report.device}")
+    lines = [f"*preflight: {report.verdict.upper()}* on {scope} {run}"]
+    if report.findings:
+        first = report.findings[0]
+        label = "Warning" if report.verdict is Verdict.PASS else "Root cause"
+        lines.append(f"*{label}:* {_quoted(f'{first.check}  {headline(first)}')}")
+        lines.append(f"*Fix:* {_quoted(first.fix)}")
+    if report.bad_nodes:
+        lines.append(f"*Bad nodes:* {_quoted(phrase(report.bad_nodes))}")
+    if len(report.findings) > 1:
+        lines.append(f"{counted(len(report.findings) - 1, 'more finding')} in the report.")
+    lines += [f"Note: {_quoted(note)}" for note in report.notes[:3]]
+    return "\n".join(lines)
+
+
+def _quoted(text: str) -> str:
+    """A code span, so that ``<!channel>``, ``@here``, a link or ``gpu_*`` stays as it is."""
+    text = shortened(inert(text), 600).replace("`", "'")
+    return f"`{text.replace('&', '&amp;').replace('<', '&lt;').replace('>', '&gt;')}`"
