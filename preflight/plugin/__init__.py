@@ -1,0 +1,1 @@
+"""The pytest plugin: fixtures, stage order, prerequisites and result capture."""

@@ -1,0 +1,1 @@
+"""The checks, a file for each stage. `preflight run` runs them under pytest."""

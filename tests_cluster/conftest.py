@@ -1,0 +1,23 @@
+"""Under a plain ``pytest``, starts what ``preflight run`` would have started."""
+
+import os
+
+import pytest
+
+from preflight.model.errors import UsageError
+from preflight.plugin.protocol import DESK_VARIABLE
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if DESK_VARIABLE in os.environ:
+        return
+    from preflight.cli.settings import settings_from
+    from preflight.runner.standalone import Standalone
+
+    if getattr(config.option, "numprocesses", None):
+        raise pytest.UsageError("for workers, use `preflight run --jobs N` in place of pytest -n")
+    try:
+        config.pluginmanager.register(Standalone(settings_from([])))
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from error
+    config.pluginmanager.import_plugin("preflight.plugin.fixtures")

@@ -1,0 +1,170 @@
+"""The GPUs given to this container. The checks that only read come before those that load."""
+
+import pytest
+
+from preflight.cluster.rounds.gpu_speed import compare_speeds
+from preflight.cluster.view import Cluster
+from preflight.diagnosis.gpu.absence import explain_absence, unlisted_gpus
+from preflight.diagnosis.gpu.compute import judge_trials
+from preflight.diagnosis.gpu.free import busy_gpus, judge_free
+from preflight.diagnosis.gpu.health import health_faults, judge_health, lost_gpus
+from preflight.diagnosis.gpu.links import compare_links
+from preflight.diagnosis.gpu.runtime import judge_runtime
+from preflight.diagnosis.gpu.visible import find_shared_gpus, judge_visible
+from preflight.diagnosis.gpu.xids import judge_xids
+from preflight.model.gpu import GpuFacts
+from preflight.model.results import Finding
+from preflight.model.settings import Settings
+from preflight.node.gpu_host import read_benchmark_targets
+from preflight.node.kernel_log import read_logged_xids
+from preflight.node.node import Node
+from preflight.plugin.check import Check
+from preflight.probes import gpu_rounds
+from preflight.probes.client import Probes
+
+
+@pytest.fixture
+def absent(gpus: GpuFacts, node: Node) -> Finding | None:
+    """Why there is no GPU. With --only, a check may run though gpu.visible did not."""
+    return explain_absence(gpus, node.environ)
+
+
+@pytest.fixture
+def settled(gpus: GpuFacts, probes: Probes, settings: Settings) -> GpuFacts:
+    """The GPUs once a job that is just ending has had a moment to let go of them."""
+    return gpu_rounds.read_again_while(busy_gpus, gpus, probes, settings, times=3)
+
+
+@pytest.fixture
+def unfit(absent: Finding | None, settled: GpuFacts) -> list[Finding]:
+    """Why the GPUs must not be given work, whichever checks were selected."""
+    return [absent] if absent else [*lost_gpus(settled), *busy_gpus(settled)]
+
+
+@pytest.mark.check(gpu=True, deadline=120)
+def test_visible(gpus: GpuFacts, node: Node, settings: Settings, check: Check) -> None:
+    """NVML answers, and the container has the GPUs that --gpus, [expect] and the job ask for.
+
+    Tells apart no driver, a driver that does not match its libraries or does not answer, a
+    container started without GPUs, a bad CUDA_VISIBLE_DEVICES, more processes than GPUs, and two
+    nodes of the run that hold the same GPU. Each finding gives its own cure.
+    """
+    check.report(
+        judge_visible(
+            gpus,
+            node.environ,
+            expected=settings.expected_gpus,
+            model=settings.expect.gpu_model,
+            processes=node.identity.processes_per_node,
+            tasks=node.identity.task.size,
+        )
+    )
+    if not _health_is_selected(settings):
+        check.report(lost_gpus(gpus))
+
+
+@pytest.mark.check(part_of="gpu.visible")
+def test_unshared(cluster: Cluster, check: Check) -> None:
+    """No two nodes hold the same GPU."""
+    check.report(find_shared_gpus(cluster.members))
+
+
+@pytest.mark.check(needs=["gpu.visible"], gpu=True, deadline=120)
+def test_health(
+    gpus: GpuFacts, absent: Finding | None, probes: Probes, settings: Settings, check: Check
+) -> None:
+    """No GPU is lost, has uncorrected ECC errors, awaits a remap, is slowed, or lacks NVLinks.
+
+    Also catches a fabric manager that is not ready, which CUDA reports as error 802. What a GPU
+    does not support is no fault, nor are an idle PCIe link and the NVLinks of unbridged cards.
+    Most faults call for a reset or a reboot, and a new GPU if they come back.
+    """
+    confirmed = gpu_rounds.read_again_while(health_faults, gpus, probes, settings, times=1)
+    check.report(absent or judge_health(confirmed))
+
+
+@pytest.mark.check(part_of="gpu.health")
+def test_links_agree(cluster: Cluster, check: Check) -> None:
+    """No node has fewer NVLinks than its sibling nodes."""
+    check.report(compare_links(cluster.members))
+
+
+@pytest.mark.check(needs=["gpu.visible"], gpu=True)
+def test_xid(
+    gpus: GpuFacts, absent: Finding | None, node: Node, settings: Settings, check: Check
+) -> None:
+    """The kernel log holds no recent fatal Xid or SXid for these GPUs.
+
+    Xids that a program caused, those of other containers' GPUs, and those from before a recovery
+    never fail a node. Reboot after a fatal one, and replace the GPU if it comes back. To let a
+    container read the log, give it /dev/kmsg and the SYSLOG capability.
+    """
+    try:
+        logged = read_logged_xids(node)
+    except OSError as error:
+        check.skip(
+            f"{node.path('/dev/kmsg')} can't be read ({error.strerror}); a container needs "
+            "--device /dev/kmsg --cap-add SYSLOG --user 0"
+        )
+    window_s = settings.limits.xid_window_hours * 3600
+    check.report(absent or judge_xids(logged, gpus, window_s, unlisted_gpus(gpus, node.environ)))
+
+
+@pytest.mark.check(needs=["gpu.visible"], gpu=True, deadline=120)
+def test_free(settled: GpuFacts, absent: Finding | None, check: Check) -> None:
+    """No other process holds the GPUs.
+
+    Catches what is left of an earlier job, also where the container hides its processes. Busy GPUs
+    are never given work, and never make a node bad. End the process, or wait for it.
+    """
+    check.report(absent or judge_free(settled))
+
+
+@pytest.mark.check(
+    needs=["gpu.visible", "gpu.health", "gpu.xid", "gpu.free"], gpu=True, deadline=200
+)
+def test_runtime(
+    settled: GpuFacts,
+    unfit: list[Finding],
+    probes: Probes,
+    node: Node,
+    settings: Settings,
+    check: Check,
+) -> None:
+    """CUDA starts and a kernel runs on every GPU; torch and nccl-tests hold code for it.
+
+    Catches a missing or mismatched libcuda, a driver too old for torch, error 802, a torch built
+    without CUDA, and "no kernel image is available". The cure is another image or driver.
+    """
+    if unfit:
+        return check.report(unfit)
+    answers = gpu_rounds.run_kernels(settled.devices, probes, settings)
+    return check.report(judge_runtime(settled, answers, read_benchmark_targets(node)))
+
+
+@pytest.mark.check(needs=["gpu.runtime"], gpu=True, quick=False, deadline=900)
+def test_compute(
+    settled: GpuFacts, unfit: list[Finding], probes: Probes, settings: Settings, check: Check
+) -> None:
+    """Matrix products, memory and host copies give exact results, at the speed of sibling GPUs.
+
+    Loads all GPUs at once for 10 s, or 5 min on the full profile. Catches silent corruption,
+    throttling, a narrow PCIe link and a GPU that lags those of its own or other nodes. A slow GPU
+    is measured twice. Replace one that gives a wrong result.
+    """
+    if unfit:
+        return check.report(unfit)
+    seconds = gpu_rounds.burn_seconds(settings)
+    trials = gpu_rounds.burn_all(settled.devices, probes, settings, seconds)
+    return check.report(judge_trials(trials, settings.limits))
+
+
+@pytest.mark.check(part_of="gpu.compute", deadline=450)
+def test_speeds_agree(cluster: Cluster, settings: Settings, check: Check) -> None:
+    """No node's GPUs lag those of its sibling nodes."""
+    check.report(compare_speeds(cluster, settings, gpu_rounds.burn_seconds(settings)))
+
+
+def _health_is_selected(settings: Settings) -> bool:
+    names = {"gpu", "gpu.health"}
+    return names.isdisjoint(settings.skip) and not names.isdisjoint(settings.only or names)

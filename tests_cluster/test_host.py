@@ -1,0 +1,70 @@
+"""What the host and the container allow the job, and what its settings really say."""
+
+from preflight.diagnosis.host.environment import judge_environment
+from preflight.diagnosis.host.resources import (
+    judge_folder,
+    judge_locked_memory,
+    judge_open_files,
+    judge_shm,
+)
+from preflight.diagnosis.network.rdma_choice import needs_rdma
+from preflight.model.facts import Software
+from preflight.model.gpu import GpuFacts
+from preflight.model.limits import Limits
+from preflight.model.settings import Settings
+from preflight.node.host import read_folders, read_limits, read_shm
+from preflight.node.nccl_settings import read_conf_files, read_settings
+from preflight.node.node import Node
+from preflight.node.rdma import read_rdma
+from preflight.plugin.check import Check
+
+
+def test_shm(gpus: GpuFacts, limits: Limits, check: Check) -> None:
+    """Shared memory has room for NCCL and for data-loader workers.
+
+    A container gets 64 MiB by default, which ends in "No space left on device" from NCCL or a bus
+    error in a data loader. Add --shm-size=1g, or mount a memory emptyDir at /dev/shm.
+    """
+    check.report(judge_shm(read_shm(), len(gpus.devices), limits))
+
+
+def test_limits(
+    node: Node, software: Software, gpus: GpuFacts, settings: Settings, check: Check
+) -> None:
+    """The limits on locked memory and open files suffice for the job.
+
+    With RDMA ports, a low locked-memory limit makes ibv_reg_mr fail: add --ulimit memlock=-1, or
+    the IPC_LOCK capability. The open files that a job needs grow with its ranks. The limits that
+    count are this process's, whatever limits.conf says.
+    """
+    process, limits = read_limits(node), settings.limits
+    rdma, nccl = read_rdma(node, software.nccl), read_settings(node, software.nccl)
+    needed = needs_rdma(settings, node.identity, nccl)
+    check.report(judge_locked_memory(process, rdma, nccl, limits, needed=needed))
+    per_node = node.identity.processes_per_node or len(gpus.devices) or 1
+    check.report(judge_open_files(process, node.identity.nnodes.maximum * per_node, limits))
+
+
+def test_disk(limits: Limits, check: Check) -> None:
+    """The folders that the job writes have room, and those that it reads answer.
+
+    Catches a checkpoint volume that is full, read-only or not mounted, and a network mount that
+    hangs. List the folders as disk_paths and data_paths under [limits] in the config file.
+    """
+    if not limits.disk_paths and not limits.data_paths:
+        check.skip("the config file's [limits] names no disk_paths or data_paths")
+    for space in read_folders(limits.disk_paths, write=True, timeout_s=limits.disk_answer_s):
+        check.report(judge_folder(space, limits.disk_free_gib))
+    for space in read_folders(limits.data_paths, write=False, timeout_s=limits.disk_answer_s):
+        check.report(judge_folder(space, None))
+
+
+def test_env(node: Node, software: Software, check: Check) -> None:
+    """NCCL's settings, from the environment and both conf files, mean what they seem to.
+
+    NCCL reads true as 0 and 8M as 8, and keeps the quotes, spaces and export of a conf file's
+    line: these fail, with the line to write. A misspelt or unknown name warns, with the nearest
+    real one.
+    """
+    settings, files = read_settings(node, software.nccl), read_conf_files(node, software.nccl)
+    check.report(judge_environment(settings, node.environ, files, software.nccl))

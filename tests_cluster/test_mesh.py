@@ -1,0 +1,47 @@
+"""Every node can reach every other, the way NCCL and torchrun will."""
+
+import pytest
+
+from preflight.cluster.rounds.mesh import dial_peers, look_up_peers
+from preflight.cluster.view import Cluster
+from preflight.diagnosis.cluster.mesh import judge_mtu, judge_reach
+from preflight.node.node import Node
+from preflight.plugin.check import Check
+from preflight.probes.mesh import PAYLOAD_BYTES
+
+
+@pytest.mark.check(needs=["network.hostname"], peers=True)
+def test_dns(cluster: Cluster, node: Node, check: Check) -> None:
+    """The nodes resolve each other's names to the right addresses.
+
+    torchrun's c10d rendezvous hands host names to the other nodes, even when its endpoint is an
+    address. Put every node in DNS or /etc/hosts. It only warns when the job is known to use the
+    static rendezvous, which needs no names.
+    """
+    if node.identity.one_machine:
+        check.skip("all nodes are on one machine")
+    check.report(look_up_peers(cluster, needed=not node.identity.static_rendezvous))
+
+
+@pytest.mark.check(needs=["network.interface"], peers=True, deadline=120)
+def test_reach(cluster: Cluster, node: Node, check: Check) -> None:
+    """Raw TCP connects in both directions, on ephemeral ports, and the right node answers.
+
+    Catches a firewall that opens only the store's port, a cut link, and two nodes with one
+    address. Allow all TCP between the nodes: NCCL's ports cannot be pinned. It covers all pairs up
+    to 64 nodes, then about log N peers of each.
+    """
+    mesh, problems = dial_peers(cluster, payload=False)
+    check.report([*problems, *judge_reach(mesh, node.identity.endpoint.port)])
+
+
+@pytest.mark.check(needs=["mesh.reach"], peers=True, deadline=120)
+def test_mtu(cluster: Cluster, check: Check) -> None:
+    """Large payloads cross the connections between the nodes.
+
+    Catches an MTU black hole, where small packets pass and the job hangs at its first large
+    tensor, and finds the largest packet that passes. Raise the MTU of the switch port or tunnel,
+    or lower the nodes'.
+    """
+    mesh, problems = dial_peers(cluster, payload=True)
+    check.report([*problems, *judge_mtu(mesh, PAYLOAD_BYTES)])

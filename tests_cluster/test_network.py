@@ -1,0 +1,66 @@
+"""The interfaces, name and RDMA ports through which the job would talk."""
+
+import pytest
+
+from preflight.cluster.view import Cluster
+from preflight.diagnosis.network.hostname import judge_hostname
+from preflight.diagnosis.network.interfaces import judge_interfaces
+from preflight.diagnosis.network.rdma import judge_rdma
+from preflight.diagnosis.network.rdma_choice import needs_rdma
+from preflight.diagnosis.network.shared_addresses import judge_shared_addresses
+from preflight.model.facts import Software
+from preflight.model.settings import Settings
+from preflight.node.nccl_settings import read_settings
+from preflight.node.network import read_network, survey_interfaces
+from preflight.node.node import Node
+from preflight.node.rdma import read_rdma
+from preflight.plugin.check import Check
+from preflight.probes.client import Probes
+from preflight.probes.names import LookUpOwnName
+
+
+def test_interface(node: Node, software: Software, check: Check) -> None:
+    """The interfaces that NCCL and Gloo would pick exist, are up and can reach peers.
+
+    Replays both libraries' choice, and catches an NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME that
+    picks nothing, loopback or a docker0 that every host has, and a container without
+    --network host. The finding says where the setting came from and which value would work.
+    """
+    survey, settings = survey_interfaces(node, software.nccl), read_settings(node, software.nccl)
+    check.report(judge_interfaces(survey, settings, node.identity, read_rdma(node, software.nccl)))
+
+
+@pytest.mark.check(part_of="network.interface")
+def test_addresses_differ(cluster: Cluster, check: Check) -> None:
+    """No node would give its peers an address that they hold themselves."""
+    check.report(judge_shared_addresses(cluster.members))
+
+
+def test_hostname(node: Node, probes: Probes, check: Check) -> None:
+    """The host's own name resolves, quickly, to an address that peers can use.
+
+    Gloo and torchrun hand that name's address to the peers. Catches the 127.0.1.1 line that
+    Debian and Ubuntu put in /etc/hosts, a name that does not resolve, and a DNS server that does
+    not answer. Map the name to the node's real address.
+    """
+    check.report(
+        judge_hostname(
+            probes.run(LookUpOwnName(endpoint_host=node.identity.endpoint.host), deadline_s=10),
+            read_network(node),
+            node.identity,
+            gloo_pinned=bool(node.environ.get("GLOO_SOCKET_IFNAME")),
+        )
+    )
+
+
+def test_rdma(node: Node, software: Software, settings: Settings, check: Check) -> None:
+    """The RDMA ports that NCCL would use are active, at full rate and usable from here.
+
+    NCCL falls back to TCP without a warning when /dev/infiniband, libibverbs or the EFA plugin is
+    missing, or NCCL_IB_HCA matches nothing: that fails, while NCCL_IB_DISABLE=1 warns. Also
+    catches a port that is down or slower than its siblings, a wrong RoCE GID, and fewer or slower
+    ports than [expect] asks for. Unused Ethernet ports may be down.
+    """
+    rdma, nccl = read_rdma(node, software.nccl), read_settings(node, software.nccl)
+    needed = needs_rdma(settings, node.identity, nccl)
+    check.report(judge_rdma(rdma, nccl, settings.expect, needed=needed))

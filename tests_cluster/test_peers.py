@@ -1,0 +1,33 @@
+"""The nodes are alike."""
+
+from datetime import datetime, timezone
+
+import pytest
+
+from preflight.cluster.view import Cluster
+from preflight.diagnosis.cluster.clocks import judge_clocks
+from preflight.diagnosis.cluster.drift import judge_drift
+from preflight.model.limits import Limits
+from preflight.plugin.check import Check
+
+
+@pytest.mark.check(peers=True)
+def test_drift(cluster: Cluster, check: Check) -> None:
+    """The nodes agree on GPUs, driver, CUDA, NCCL, torch, plugin, MTU, RDMA ports and settings.
+
+    Names the odd one out, with both values. Another NCCL, torch or plugin, another number of GPUs
+    or RDMA ports, or another value of a setting that both ends of a connection use, fails; the
+    rest warns. Run one image by digest, and compare the nodes' nccl.conf files.
+    """
+    check.report(judge_drift(cluster.members, cluster.failed))
+
+
+@pytest.mark.check(peers=True)
+def test_clock(cluster: Cluster, limits: Limits, check: Check) -> None:
+    """The nodes' clocks agree.
+
+    torchrun's rendezvous compares heartbeats by wall clock, and drops a node that lags. Each clock
+    is judged against the median, less the error of the measurement. Run chrony or another NTP
+    client on every machine.
+    """
+    check.report(judge_clocks(cluster.members, limits, datetime.now(timezone.utc)))

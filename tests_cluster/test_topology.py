@@ -1,0 +1,29 @@
+"""The files that tell NCCL how this machine is wired."""
+
+from preflight.diagnosis.topology.file import judge_topology, without_file
+from preflight.diagnosis.topology.graph_file import job_gpu_indices, judge_graph
+from preflight.model.facts import Software
+from preflight.model.gpu import GpuFacts
+from preflight.node.nccl_settings import read_settings
+from preflight.node.node import Node
+from preflight.node.pci import read_pci_devices
+from preflight.node.topology import find_graph_file, find_topology_file
+from preflight.plugin.check import Check
+
+
+def test_file(node: Node, software: Software, gpus: GpuFacts, check: Check) -> None:
+    """NCCL can parse the topology file that it will load, and the file describes this machine.
+
+    Catches a file for another machine type, a path that does not exist, a graph or hwloc file in
+    its place, and an XML prolog, BOM or tab, which stop NCCL. NCCL_GRAPH_FILE must fit the job's
+    GPUs. Use the machine type's own file, or unset the setting where the finding says it is set.
+    """
+    settings, devices = read_settings(node, software.nccl), read_pci_devices(node)
+    topology, graph = find_topology_file(node, settings), find_graph_file(node, settings)
+    if topology:
+        check.report(judge_topology(topology, devices, software.nccl))
+    if graph:
+        indices = job_gpu_indices(gpus, devices, node.identity.processes_per_node)
+        check.report(judge_graph(graph, indices, software.nccl))
+    if not topology and not graph:
+        check.report(without_file(devices))
