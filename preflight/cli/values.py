@@ -1,0 +1,130 @@
+"""Reads the values that flags, variables and the config file hold. Bad ones raise ValueError."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from preflight.formats import hostlist
+from preflight.formats.text import UnreadableError, read_text
+from preflight.model.errors import did_you_mean
+from preflight.model.record import Word
+from preflight.model.results import Kind
+from preflight.model.settings import FOREVER, MinBusbw
+
+W = TypeVar("W", bound=Word)
+
+_NUMBER = r"\d+(?:\.\d+)?"
+_DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m)?(?:({_NUMBER})s)?")
+_LONGEST_S = 100 * 365 * 86400
+
+
+def parse_duration(text: str) -> float:
+    plain = text.strip().lower()
+    match = _DURATION.fullmatch(f"{plain}s" if re.fullmatch(_NUMBER, plain) else plain)
+    if not plain or not match:
+        raise ValueError(f"{text!r} is not a duration; write 90, 90s, 5m or 1h30m")
+    hours, minutes, rest = (float(part or 0) for part in match.groups())
+    seconds = hours * 3600 + minutes * 60 + rest
+    if not 0 < seconds <= _LONGEST_S:
+        raise ValueError(f"{text!r} must be more than zero, and at most 100 years")
+    return seconds
+
+
+def parse_job_idle(text: str) -> float:
+    if text.strip().lower() == "forever":
+        return FOREVER
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ValueError(f"{error}; or forever") from error
+
+
+def parse_hosts(text: str) -> tuple[str, ...]:
+    if text.startswith("@"):
+        try:
+            hosts = hostlist.parse_file(read_text(Path(os.path.expanduser(text[1:]))))
+        except (UnreadableError, hostlist.HostListError) as error:
+            raise ValueError(f"{text[1:]} {error}") from error
+    else:
+        hosts = hostlist.expand(text)
+    if not hosts:
+        raise ValueError(f"{text!r} names no host")
+    host, count = Counter(hosts).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{host} is listed {count} times")
+    return tuple(hosts)
+
+
+def whole_number(least: int, most: int = hostlist.MAX_HOSTS) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or not least <= int(text) <= most:
+            raise ValueError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def one_of(words: type[W]) -> Callable[[str], W]:
+    def parse(text: str) -> W:
+        known = [word.value for word in words]
+        if text.strip().lower() not in known:
+            raise ValueError(
+                f"{text!r} is not one of {', '.join(known)}.{did_you_mean(text, known)}"
+            )
+        return words(text.strip().lower())
+
+    return parse
+
+
+def parse_list(text: str) -> tuple[str, ...]:
+    items = tuple(item for item in re.split(r"[,\s]+", text) if item)
+    if not items:
+        raise ValueError("the list is empty")
+    return items
+
+
+def parse_kinds(text: str) -> tuple[Kind, ...]:
+    return tuple(map(one_of(Kind), parse_list(text)))
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return word in ("1", "true", "yes", "on")
+
+
+def parse_name(text: str) -> str:
+    if not text.strip() or len(text) > 253 or not text.isprintable():
+        raise ValueError(f"{text!r} is not a name of 1 to 253 printable characters")
+    return text.strip()
+
+
+def parse_path(text: str) -> str:
+    if not text or re.search("[\0\ud800-\udfff]", text):
+        raise ValueError(f"{text!r} is not a path in UTF-8")
+    return os.path.expanduser(text)
+
+
+def parse_directory(text: str) -> str:
+    path = Path(parse_path(text))
+    if not os.path.isdir(path):
+        raise ValueError(f"{text} is not a directory")
+    return parse_path(str(path.resolve()))
+
+
+def parse_min_busbw(text: str) -> MinBusbw:
+    floors = {}
+    for item in parse_list(re.sub(r"\s*=\s*", "=", text)):
+        name, _, value = item.partition("=")
+        if name not in ("node", "cluster") or not re.fullmatch(_NUMBER, value):
+            hint = "" if name in ("node", "cluster") else did_you_mean(name, ("node", "cluster"))
+            raise ValueError(f"{item!r} is not node=GBPS or cluster=GBPS, such as node=400.{hint}")
+        if not math.isfinite(float(value)):
+            raise ValueError(f"{item!r} is too large")
+        floors[name] = float(value)
+    return MinBusbw(**floors)

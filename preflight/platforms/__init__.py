@@ -1,0 +1,1 @@
+"""Docker launcher, and marking of bad nodes on Kubernetes and Slurm."""

@@ -1,0 +1,1 @@
+"""Runs preflight in a container on each of several hosts, through their Docker engines."""

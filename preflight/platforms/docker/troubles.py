@@ -1,0 +1,187 @@
+"""Why a host could not take part, from what ssh or its Docker engine said."""
+
+import re
+
+from preflight.model.record import Record
+from preflight.model.results import Kind
+
+
+class Trouble(Record, kw_only=True):
+    cause: str
+    summary: str
+    """Without the host's name, so that hosts with one cause share one finding."""
+    fix: str
+    kind: Kind = Kind.CONFIG
+    evidence: tuple[str, ...] = ()
+
+
+class HostError(Exception):
+    def __init__(self, trouble: Trouble) -> None:
+        super().__init__(trouble.summary)
+        self.trouble = trouble
+
+
+class _Signature(Record):
+    pattern: str
+    cause: str
+    summary: str
+    fix: str
+    kind: Kind = Kind.CONFIG
+
+
+# The words are OpenSSH's (sshconnect.c, sshconnect2.c, clientloop.c), the shell's and the Docker
+# client's. The first match counts.
+_LOGIN = (
+    _Signature(
+        r"Could not resolve hostname",
+        "ssh-unknown-name",
+        "its name does not resolve on the launching machine",
+        "Correct the name in --hosts, or add it to DNS or to your ssh config.",
+        Kind.NETWORK,
+    ),
+    _Signature(
+        r"Host key verification failed",
+        "ssh-host-key",
+        "its ssh host key is unknown or has changed",
+        "Check the key and add it to known_hosts. For new hosts, "
+        "--ssh-option StrictHostKeyChecking=accept-new trusts the first key seen.",
+    ),
+    _Signature(
+        r"Permission denied \(|Too many authentication failures",
+        "ssh-login",
+        "ssh refused the login",
+        "Load a key that the host accepts with ssh-add, or set --ssh-user. launch never prompts.",
+    ),
+    _Signature(
+        r"docker: (command )?not found|command not found: docker",
+        "docker-missing",
+        "Docker is not installed, or not on the PATH of an ssh login",
+        "Install Docker 19.03 or newer on the host.",
+    ),
+    _Signature(
+        r"(?i)(dial unix|docker daemon socket|docker API).*permission denied"
+        r"|permission denied.*docker",
+        "docker-denied",
+        "the ssh user may not use Docker",
+        "Add the user to the host's docker group, or set --ssh-user.",
+    ),
+    _Signature(
+        r"dial unix|Cannot connect to the Docker daemon",
+        "docker-down",
+        "its Docker engine is not running",
+        "Start it on the host: systemctl start docker.",
+    ),
+    _Signature(
+        r"ssh: connect to host|banner exchange|kex_exchange_identification|not responding"
+        r"|Connection (closed|reset|to \S+ closed)|Broken pipe",
+        "ssh-unreachable",
+        "it can't be reached over ssh",
+        "Check that the host is up, that sshd runs there, and that no firewall is in the way.",
+        Kind.NETWORK,
+    ),
+    _Signature(
+        r"BadStatusLine",
+        "ssh-noise",
+        "its login prints text, which garbles Docker's replies",
+        "Make the ssh user's shell start-up files print nothing when there is no terminal.",
+    ),
+)
+
+# The words are Docker's (daemon/devices_linux.go, daemon/cdi.go), nvidia-container-cli's,
+# docker-init's and the kernel's.
+_ENGINE = (
+    _Signature(
+        r"could not select device driver|failed to discover GPU vendor|unresolvable CDI devices",
+        "gpu-runtime-missing",
+        "Docker has no GPU runtime",
+        "Install the NVIDIA Container Toolkit, run nvidia-ctk runtime configure --runtime=docker, "
+        "and restart Docker.",
+    ),
+    _Signature(
+        r"nvidia-container-cli|nvidia-container-runtime|NVML",
+        "gpu-runtime-broken",
+        "NVIDIA's container runtime can't hand over the GPUs",
+        "Run nvidia-smi on the host. Load or repair the driver, or reboot after an upgrade of it.",
+    ),
+    _Signature(
+        r"(?i)exec format error",
+        "image-platform",
+        "the image is built for another processor",
+        "Build the image for this host, with docker build --platform.",
+    ),
+    _Signature(
+        r"exec preflight failed|\"preflight\": executable file not found",
+        "image-without-preflight",
+        "the image has no preflight on its PATH",
+        "Use the preflight image, or install cluster-preflight into this one.",
+    ),
+    _Signature(
+        r"(?m)^preflight: ",
+        "settings-refused",
+        "preflight in the container refused the settings",
+        "Correct what its message names. Paths are the container's, and the image's release of "
+        "preflight should be the same as this one.",
+    ),
+    _Signature(
+        r"(?i)no space left on device",
+        "docker-disk-full",
+        "Docker's disk is full",
+        "Free space on the host; docker system df shows what holds it.",
+    ),
+)
+
+
+def of_login(said: str) -> Trouble:
+    return _matched(_LOGIN, said) or Trouble(
+        cause="docker-silent",
+        summary="its Docker engine gave no answer",
+        fix="Log in to the host and run docker version. Restart Docker if that hangs.",
+        evidence=_tail(said),
+    )
+
+
+def of_refusal(said: str) -> Trouble:
+    return _matched(_ENGINE, said) or Trouble(
+        cause="container-refused",
+        summary="Docker could not start the container",
+        fix="Correct what Docker's message names, on the host or in the options of launch.",
+        evidence=_tail(said),
+    )
+
+
+def of_ending(how: str, output: str) -> Trouble:
+    return _matched(_ENGINE, output) or Trouble(
+        cause="container-ended",
+        summary=f"its container {how} before a verdict",
+        fix="Run the image by hand on the host, and look for the out-of-memory killer in dmesg.",
+        evidence=_tail(output),
+    )
+
+
+def of_missing_image(image: str, pull_error: str | None) -> Trouble:
+    if pull_error is None:
+        summary = f"the image {image} is not on the host"
+        fix = f"Add --pull, or copy it: docker save {image} | ssh HOST docker load."
+    else:
+        summary = f"the image {image} could not be pulled"
+        fix = "Check the image's name, docker login on this machine, and the host's way out."
+    return Trouble(
+        cause="image-missing", summary=summary, fix=fix, evidence=_tail(pull_error or "")
+    )
+
+
+def _matched(signatures: tuple[_Signature, ...], said: str) -> Trouble | None:
+    for known in signatures:
+        if re.search(known.pattern, said):
+            return Trouble(
+                cause=known.cause,
+                summary=known.summary,
+                fix=known.fix,
+                kind=known.kind,
+                evidence=_tail(said),
+            )
+    return None
+
+
+def _tail(text: str) -> tuple[str, ...]:
+    return tuple(line.strip()[:600] for line in text.splitlines() if line.strip())[-3:]

@@ -1,0 +1,1 @@
+"""Kubernetes: marking nodes, and checking a pool with one pod on each."""
