@@ -1,0 +1,102 @@
+{{/* Short enough for a CronJob's name, with its suffix. */}}
+{{- define "preflight.name" -}}
+{{- ternary .Release.Name (printf "preflight-%s" .Release.Name) (hasPrefix "preflight" .Release.Name) | replace "." "-" | trunc 40 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "preflight.clusterName" -}}
+{{ include "preflight.name" . }}.{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "preflight.labels" -}}
+app.kubernetes.io/name: preflight
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "preflight.image" -}}
+image: {{ required "Set image: --set image=REGISTRY/preflight:TAG" .Values.image | quote }}
+imagePullPolicy: {{ .Values.imagePullPolicy }}
+{{- end }}
+
+{{/* The coordinator's Job. Takes root, run (poolCheck or nightly), folder and flags. */}}
+{{- define "preflight.job" -}}
+{{- $values := .root.Values -}}
+{{- $name := include "preflight.name" .root -}}
+backoffLimit: 0
+# preflight keeps the deadline itself. This one is for a coordinator that never starts.
+activeDeadlineSeconds: {{ add (mul .run.deadlineMinutes 60) 600 }}
+template:
+  metadata:
+    labels:
+      {{- include "preflight.labels" .root | nindent 6 }}
+      app.kubernetes.io/component: coordinator
+  spec:
+    restartPolicy: Never
+    serviceAccountName: {{ $name }}
+    enableServiceLinks: false
+    terminationGracePeriodSeconds: 60
+    imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+    nodeSelector: {{ toJson $values.coordinator.nodeSelector }}
+    tolerations: {{ toJson $values.coordinator.tolerations }}
+    securityContext:
+      runAsNonRoot: true
+      runAsUser: 10001
+      runAsGroup: 10001
+      fsGroup: 10001
+      seccompProfile: {type: RuntimeDefault}
+    containers:
+      - name: coordinator
+        {{- include "preflight.image" .root | nindent 8 }}
+        command: [preflight, pool, kubernetes]
+        args:
+          - --template={{ $name }}
+          - {{ printf "--selector=%s" $values.selector | quote }}
+          - {{ printf "--gpu-resource=%s" $values.gpuResource | quote }}
+          - {{ printf "--start-timeout=%v" $values.startTimeout | quote }}
+          - --port={{ $values.port }}
+          {{- range .flags }}
+          - {{ . }}
+          {{- end }}
+          - --
+          - --profile={{ .run.profile }}
+          - --deadline={{ .run.deadlineMinutes }}m
+          - --out=/reports/{{ .folder }}
+          - --config=/etc/preflight/preflight.toml
+          {{- if $values.mark }}
+          - --mark=kubernetes
+          {{- end }}
+          {{- range $values.args }}
+          - {{ quote . }}
+          {{- end }}
+        env:
+          - name: POD_NAME
+            valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          - name: POD_UID
+            valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+          # Otherwise NVIDIA's runtime gives a CUDA image every GPU of the node.
+          - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          {{- with $values.webhookSecret }}
+          - name: PREFLIGHT_WEBHOOK_URL
+            valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+          {{- end }}
+        resources: {{ toJson $values.coordinator.resources }}
+        terminationMessagePolicy: FallbackToLogsOnError
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+        volumeMounts:
+          - {name: reports, mountPath: /reports}
+          - {name: config, mountPath: /etc/preflight}
+          {{- range $values.pod.volumeMounts }}
+          - {{ toJson . }}
+          {{- end }}
+    volumes:
+      - name: reports
+        persistentVolumeClaim:
+          claimName: {{ $values.reports.existingClaim | default $name | quote }}
+      - name: config
+        configMap: {name: {{ $name }}}
+      {{- range $values.pod.volumes }}
+      - {{ toJson . }}
+      {{- end }}
+{{- end }}

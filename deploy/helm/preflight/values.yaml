@@ -1,0 +1,79 @@
+# The image built from this repository's Dockerfile, or a job's own image with
+# cluster-preflight[kubernetes] installed. Required.
+image: ""
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# A label selector for the nodes to check. Empty means all that have gpuResource.
+selector: ""
+# Each pod asks for all of this resource that its node offers.
+gpuResource: nvidia.com/gpu
+# How long a pod may take to be scheduled, pull the image and start.
+startTimeout: 10m
+# Where the pods meet. It differs from torch's 29400 and 29500, which jobs use.
+port: 29611
+
+# More flags of `preflight run`, for example ["--gpus=8"].
+args: []
+# The text of a TOML config file.
+config: ""
+# A Secret whose key `url` holds a Slack-compatible webhook.
+webhookSecret: ""
+
+# Label and taint bad nodes, and clear those marks when the nodes pass. Adds the right to patch
+# nodes, which on Kubernetes 1.30 and later a policy narrows to preflight's own key.
+mark: false
+
+# One run over every selected node, at each install and upgrade.
+poolCheck:
+  enabled: true
+  profile: standard
+  deadlineMinutes: 60
+
+# A run over the nodes whose GPUs are all free.
+nightly:
+  enabled: false
+  schedule: "0 2 * * *"
+  timeZone: Etc/UTC
+  profile: full
+  deadlineMinutes: 120
+
+# Reports go to pool/ and nightly/ on this volume. It outlives the release.
+reports:
+  existingClaim: ""
+  storageClassName: null
+  accessMode: ReadWriteOnce
+  size: 5Gi
+
+# The pods that run the checks. Give them what the jobs' pods get.
+pod:
+  hostNetwork: false
+  runtimeClassName: ""
+  shmSize: 1Gi
+  # For example Multus's k8s.v1.cni.cncf.io/networks.
+  annotations: {}
+  # For example NCCL_SOCKET_IFNAME, as a list of name and value.
+  env: []
+  # For example limits: {rdma/ib: 1} or {vpc.amazonaws.com/efa: 32}.
+  resources: {}
+  # These are mounted in the coordinator too, which checks --checks and --sysroot before it starts.
+  volumes: []
+  volumeMounts: []
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 10001
+    runAsGroup: 10001
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+    seccompProfile: {type: RuntimeDefault}
+
+# The pod that starts the others, writes the report and marks nodes. It needs no GPU.
+coordinator:
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
