@@ -1,0 +1,57 @@
+"""The torch.distributed probe in two real processes, one of which may corrupt its data."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.kit import environment, free_port
+
+RANK = """
+import sys, msgspec, torch.distributed as dist
+from preflight.model.bandwidth import Collective
+from preflight.model.settings import Device
+from preflight.probes import session
+from preflight.probes.bandwidth import TimeCollective, _Message
+from preflight.probes.group import Seat
+
+rank, port = map(int, sys.argv[1:])
+store = dist.TCPStore("127.0.0.1", port, is_master=rank == 0, wait_for_workers=False)
+session.keep(session.StoreAddress("127.0.0.1", port, "test"))
+
+def measure(name):
+    for collective in Collective:
+        seat = Seat(group=name + collective, rank=rank, size=2, device=Device.CPU, timeout_s=60)
+        probe = TimeCollective(seat=seat, collective=collective, sizes=(4096,), laps=3, budget_s=1)
+        print("figure", msgspec.json.encode(probe.run()).decode())
+        store.set(f"{seat.group} {rank}", "done")
+        store.wait([f"{seat.group} {1 - rank}"])
+
+measure("sound")
+del dist.all_gather_single
+measure("as on torch 2.1")
+lap = _Message._lap
+def corrupting_lap(message):
+    if rank == 1:
+        message._whole[-1] += 1
+    lap(message)
+_Message._lap = corrupting_lap
+measure("corrupt")
+store.set(f"left {rank}", "") if rank else store.wait(["left 1"])
+"""
+
+
+@pytest.mark.slow
+def test_one_wrong_element_from_a_peer_is_counted_and_a_process_serves_many_groups():
+    port, env = str(free_port()), environment({"GLOO_SOCKET_IFNAME": "lo"})
+    commands = [[sys.executable, "-c", RANK, rank, port] for rank in "01"]
+    ranks = [
+        subprocess.Popen(each, env=env, stdout=subprocess.PIPE, text=True) for each in commands
+    ]
+    printed = [rank.communicate(timeout=120)[0] for rank in ranks]
+    figures = [
+        json.loads(line[7:]) for line in printed[0].splitlines() if line.startswith("figure")
+    ]
+    assert [figure["wrong_values"] for figure in figures] == [0, 0, 0, 0, 1, 1]
+    assert all(figure["points"][0]["busbw_gbps"] > 0 for figure in figures)

@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import pytest
+
+from tests.lab import Lab, unavailable
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+_NO_CAPTURES = "the captures are not part of this repository"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips",
+        action="store_true",
+        help="fail a test that skips because a tool or a right is missing",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        reason = report.longrepr[-1]
+        if _NO_CAPTURES not in reason:
+            report.outcome, report.longrepr = "failed", f"under --no-skips: {reason}"
+    return report
+
+
+def _shared(name):
+    if not (SHARED / name).is_dir():
+        pytest.skip(f"{_NO_CAPTURES}, and ../shared/{name} is absent")
+    return SHARED / name
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    return _shared("corpus")
+
+
+@pytest.fixture(scope="session")
+def job_logs():
+    return _shared("job-logs")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    if reason := unavailable():
+        pytest.skip(reason)
+    made = Lab(tmp_path)
+    yield made
+    made.close()
