@@ -95,6 +95,18 @@ def test_an_end_that_is_a_little_slow_does_not_hide_a_slow_link():
     ]
 
 
+@pytest.mark.parametrize("count", [4, 5, 8, 16])
+@pytest.mark.parametrize(("end", "link"), [(0.72, 0.17), (0.6, 0.17), (0.72, 0.42)])
+def test_an_end_that_only_warns_does_not_hide_a_link_that_fails(count, end, link):
+    for seed in range(20):
+        fabric = Fabric(count, {"n1": end}, {frozenset(("n1", "n3")): link}, seed=seed)
+        found = findings(fabric.search(Profile.FULL))
+        assert [(each.severity, each.cause, each.nodes) for each in found] == [
+            (Severity.WARN, "slow-node", ("n1",)),
+            (Severity.FAIL, "slow-link", ("n1", "n3")),
+        ], seed
+
+
 def test_a_slow_node_and_a_slow_link_are_found_in_one_run():
     items = Fabric(8, {"n1": 0.25}, {frozenset(("n4", "n6")): 0.25}).search(Profile.FULL)
     assert [found.nodes for found in findings(items)] == [("n1",), ("n4", "n6")]

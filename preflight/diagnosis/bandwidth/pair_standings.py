@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from statistics import median_high
 
-from preflight.model.bandwidth import Trial
+from preflight.model.bandwidth import Figure, Trial
 from preflight.model.limits import Limits
 
 Link = tuple[str, str]
@@ -51,14 +51,10 @@ class Standings:
         )
         """Slowest first. One with no figure yet is among them."""
 
-        # An end that is in doubt but within the limit must not shelter a slow link.
-        passing = {host for host in present if self.busbw(host) >= limits.slow_warn * self.median}
-        links = {
-            link: best_of(own).figure
-            for link, own in self.of_link.items()
-            if passing.issuperset(link)
-        }
-        self.link_median = median_high([figure.busbw for figure in links.values()] or [0.0])
+        usual = self._links_among(present, limits.slow_warn)
+        self.link_median = median_high([figure.busbw for figure in usual.values()] or [0.0])
+        # An end that only warns stays in the job, so it must not shelter a slow link.
+        links = self._links_among(present, limits.slow_fail)
         self.doubtful_links = sorted(
             (
                 link
@@ -67,7 +63,7 @@ class Standings:
             ),
             key=lambda link: links[link].busbw,
         )
-        """Slow between ends that are both fast with others."""
+        """Slow between ends that are both faster with others."""
 
     def busbw(self, host: str) -> float:
         return self.best[host].busbw if host in self.best else 0.0
@@ -83,6 +79,13 @@ class Standings:
 
     def repeats(self, link: Link) -> int:
         return sum(trial.careful for trial in self.of_link[link])
+
+    def _links_among(self, hosts: Sequence[str], share: float) -> dict[Link, Figure]:
+        """The best figure of each link whose ends both reach that share of the median."""
+        ends = {host for host in hosts if self.busbw(host) >= share * self.median}
+        return {
+            link: best_of(own).figure for link, own in self.of_link.items() if ends.issuperset(link)
+        }
 
     def _cpu_bound(self, host: str) -> bool:
         return host in self.best and self.best[host].cpu_bound

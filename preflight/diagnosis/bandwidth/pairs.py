@@ -92,7 +92,10 @@ def locate_slow(standings: Standings, limits: Limits) -> Iterator[Finding]:
             yield _slow_nodes(group, severity, standings)
     for link in standings.doubtful_links:
         busbw = best_of(standings.of_link[link]).figure.busbw
-        severity = words.severity_beside(busbw, standings.expected(link), limits)
+        if not words.severity_beside(busbw, standings.expected(link), limits):
+            continue
+        # A slow end explains some of the loss, but the job would suffer all of it.
+        severity = words.severity_beside(busbw, standings.link_median, limits)
         if severity and standings.repeats(link):
             yield _slow_link(link, busbw, severity, standings)
         elif severity:
