@@ -118,11 +118,13 @@ class Lab:
 
     def slow_pair(self, one, other, mbit, usual_mbit):
         """Call it after shaping the hosts to ``usual_mbit``."""
+        # Without cburst, each late timer on a busy machine would cost these two hosts some rate.
+        add, bursts = "tc class add dev eth0 parent 1: classid", "burst 256k cburst 256k"
         for source, target in ((one, other), (other, one)):
             source.sh(
                 "tc qdisc replace dev eth0 root handle 1: htb default 1;"
-                f"tc class add dev eth0 parent 1: classid 1:1 htb rate {usual_mbit}mbit burst 256k;"
-                f"tc class add dev eth0 parent 1: classid 1:2 htb rate {mbit}mbit burst 256k;"
+                f"{add} 1:1 htb rate {usual_mbit}mbit {bursts};"
+                f"{add} 1:2 htb rate {mbit}mbit {bursts};"
                 f"tc filter add dev eth0 parent 1: u32 match ip dst {target.address} flowid 1:2"
             )
 
