@@ -185,16 +185,6 @@ class Kubernetes(Sandbox):
         patch = {"metadata": cleared, "spec": {"taints": None, "unschedulable": None}}
         self.kubectl("patch", "nodes", *self.nodes, "-p", json.dumps(patch))
 
-    def close(self):
-        # Control groups belong to the machine and would outlive the namespaces; runc removes them.
-        for name in self.nodes:
-            self.shell(
-                'ctr="ctr -a $1/sock -n k8s.io"; $ctr tasks ls -q | xargs -r $ctr tasks rm -f',
-                self.folder / name,
-                check=False,
-            )
-        super().close()
-
     def _schedulable(self, name):
         found = self.kubectl("get", "node", name, "-o", "json", check=False)
         return found.returncode == 0 and not json.loads(found.stdout)["spec"].get("taints")

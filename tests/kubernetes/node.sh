@@ -20,7 +20,14 @@ for setting in kernel/panic=10 kernel/panic_on_oops=1 vm/overcommit_memory=1 vm/
     [ ! -e "/proc/sys/${setting%=*}" ] || mount --bind "$file" "/proc/sys/${setting%=*}"
 done
 
-containerd --config "$folder/containerd.toml" &
+# Control groups belong to the machine too. As rootless, runc does without those it can't write.
+findmnt --list --noheadings --types cgroup,cgroup2 --output TARGET |
+    xargs -n 1 mount -o remount,bind,ro
+mkdir /run/bin
+printf '#!/bin/sh\nexec %s --rootless=true "$@"\n' "$(command -v runc)" >/run/bin/runc
+chmod +x /run/bin/runc
+
+PATH=/run/bin:$PATH containerd --config "$folder/containerd.toml" &
 # The tests load the images, then let the kubelet start.
 until [ -e "$folder/loaded" ]; do sleep 0.2; done
 exec kubelet --config "$folder/kubelet.json" --kubeconfig "$folder/../system.json" --hostname-override "$name"
