@@ -49,6 +49,9 @@ def make_nccl(home, version, header_version=None):
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
+    wheels = CACHE.parent / "nvcc-wheels"
+    if not wheels.is_dir():
+        pytest.skip("needs MPICH's wheel; run .ci/testbeds/nvcc.sh")
     folder = tmp_path_factory.mktemp("inputs")
     source = shutil.copytree(BENCHMARK, folder / "source")
     shutil.copy(ROOT / "LICENSE", source / "LICENSE.txt")
@@ -57,6 +60,8 @@ def inputs(tmp_path_factory):
         run(*git, *step)
     return {
         "PYTHON": sys.executable,
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": str(wheels),
         "NCCL_HOME": str(make_nccl(folder / "nccl", 22903)),
         "NCCL_TESTS_REPOSITORY": source.as_uri(),
         "NCCL_TESTS_TAG": "v1",

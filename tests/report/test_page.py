@@ -97,7 +97,9 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        # Left alone, it looks up its maker's hosts at every start.
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND"
+        yield playwright.chromium.launch(executable_path=program, args=[offline])
 
 
 @pytest.fixture
