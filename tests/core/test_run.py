@@ -165,7 +165,9 @@ def test_a_killed_run_leaves_no_old_pass_and_no_process(tmp_path):
     run = Process([PREFLIGHT, *CPU_QUICK, "--checks", site(tmp_path, SLEEPER)], tmp_path)
     eventually((tmp_path / "asleep").exists)
     children = psutil.Process(run.popen.pid).children(recursive=True)
-    listening = [c for child in children for c in child.net_connections() if c.status == "LISTEN"]
+    pids = {child.pid for child in children}
+    # One reading for the machine: a probe may end before it can be asked for its own.
+    listening = [c for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"]
     run.kill()
     assert run.report["verdict"] == "incomplete"
     assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1"}

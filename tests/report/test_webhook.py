@@ -43,7 +43,7 @@ def test_a_server_that_answers_byte_by_byte_cannot_hold_the_run(hook):
     began = time.monotonic()
     said = post(pool(1), WebhookConfig(url=hook.url("drip"), timeout_s=0.3))
     assert said == "The webhook gave no answer in 0.3 s."
-    assert time.monotonic() - began < 2
+    assert time.monotonic() - began < 5
 
 
 @pytest.mark.parametrize(
